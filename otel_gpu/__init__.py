@@ -1,0 +1,1 @@
+"""OpenTelemetry spans with CUDA time, peak memory and rank, for PyTorch."""
