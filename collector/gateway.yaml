@@ -1,0 +1,52 @@
+# Makes a Collector a sampling gateway. It is laid over collector.yaml:
+#
+#     otelcol-contrib --config collector.yaml --config gateway.yaml
+#
+# A notable span (failed, stalled, slow on the GPU, or with a scalar that is not finite) tends to
+# arrive last, often after the sampler has judged its trace. So it takes a pipeline of its own,
+# straight to the queue. The sampler sees it too, in order to keep the rest of its trace, and that
+# copy is then dropped.
+
+processors:
+  tail_sampling:
+    decision_wait: ${env:GATEWAY_DECISION_WAIT:-30s}
+    num_traces: ${env:GATEWAY_MAX_TRACES:-50000}
+    # Late spans follow their trace's verdict, also once the trace has left memory.
+    decision_cache:
+      sampled_cache_size: 500000
+      non_sampled_cache_size: 500000
+    policies:
+      - name: notable
+        type: ottl_condition
+        ottl_condition:
+          error_mode: ignore
+          # Not a numeric_attribute policy, which never matches a float.
+          span: &notable
+            - span.status.code == STATUS_CODE_ERROR
+              or span.name == "otel_gpu.stall"
+              or span.attributes["gpu.elapsed_ms"] > ${env:GATEWAY_SLOW_MS:-5000}
+              or span.attributes["training.nonfinite"] == true
+      - name: share
+        type: probabilistic
+        probabilistic:
+          sampling_percentage: ${env:GATEWAY_KEEP_PERCENT:-10}
+  filter/drop_notable:
+    error_mode: ignore
+    trace_conditions: *notable
+  filter/drop_ordinary:
+    error_mode: ignore
+    # The exact opposite of the condition above: a gap would lose spans, an overlap double them.
+    trace_conditions:
+      - not (span.status.code == STATUS_CODE_ERROR
+        or span.name == "otel_gpu.stall"
+        or span.attributes["gpu.elapsed_ms"] > ${env:GATEWAY_SLOW_MS:-5000}
+        or span.attributes["training.nonfinite"] == true)
+
+service:
+  pipelines:
+    traces:
+      processors: [memory_limiter, tail_sampling, filter/drop_notable]
+    traces/notable:
+      receivers: [otlp]
+      processors: [memory_limiter, filter/drop_ordinary]
+      exporters: [otlp_grpc]
