@@ -1,0 +1,68 @@
+"""A span as it was read back, whatever the format that it came in."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+
+class TraceError(Exception):
+    """Input that cannot be read. The message names the source and the cause."""
+
+
+class Process(NamedTuple):
+    service: str = ""
+    host: str = ""
+    pid: str = ""
+    instance: str = ""
+
+
+class Span(NamedTuple):
+    trace_id: str
+    id: int
+    parent: int  # 0 for a root
+    name: str
+    start: int  # nanoseconds, on the clock of the process's host
+    end: int
+    failed: bool
+    ours: bool  # made by otel_gpu, not by another instrumentation
+    rank: int | None
+    gpu_ms: float | None
+    attributes: dict[str, Any]
+    process: Process = Process()
+
+    @property
+    def host_ms(self) -> float:
+        return (self.end - self.start) / 1e6
+
+    @property
+    def is_timeline(self) -> bool:
+        return self.attributes.get("otel_gpu.timeline") is True
+
+    @property
+    def is_stall(self) -> bool:
+        return self.name == "otel_gpu.stall"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.attributes.get("otel_gpu.unfinished") is True
+
+    def amount(self, key: str) -> float | None:
+        return amount(self.attributes.get(key))
+
+
+def amount(value: object) -> float | None:
+    """A time, size or count, or None for anything that is not a finite number from zero up."""
+    if type(value) is str:
+        try:
+            value = float(value)
+        except ValueError:
+            return None
+    if type(value) is float or type(value) is int:
+        return value if 0 <= value < 2**63 else None
+    return None
+
+
+def or_nan(value: float | None) -> float:
+    """For arrays, which cannot hold None."""
+    return math.nan if value is None else value

@@ -1,0 +1,85 @@
+"""Builds OTLP JSON for the tests, and runs the command on it."""
+
+import contextlib
+import io
+import itertools
+import json
+from typing import NamedTuple
+
+from otel_gpu._cli import main
+
+EPOCH_NS = 1_700_000_000 * 10**9
+MIB = 2**20
+_ids = itertools.count(1)
+
+
+def attributes(values):
+    def typed(value):
+        if isinstance(value, bool):
+            return {"boolValue": value}
+        if isinstance(value, int):
+            return {"intValue": str(value)}
+        return {"doubleValue" if isinstance(value, float) else "stringValue": value}
+
+    return [{"key": key, "value": typed(value)} for key, value in values.items() if value is not None]
+
+
+def span(name, start=0, ms=1, *, parent=None, trace=None, gpu=None, peak=None, rank=None, more=(), **fields):
+    """`start` and `ms` are milliseconds. A span with no parent and no trace starts a trace."""
+    number = next(_ids)
+    values = {"gpu.elapsed_ms": gpu, "gpu.memory.peak_bytes": peak, "distributed.rank": rank, **dict(more)}
+    return {
+        "traceId": parent["traceId"]
+        if parent
+        else trace or f"{number * 0x9E3779B97F4A7C15**2 % 2**128:032x}",
+        "spanId": f"{number:016x}",
+        **({"parentSpanId": parent["spanId"]} if parent else {}),
+        "name": name,
+        "kind": 1,
+        "startTimeUnixNano": str(EPOCH_NS + round(start * 1e6)),
+        "endTimeUnixNano": str(EPOCH_NS + round((start + ms) * 1e6)),
+        "attributes": attributes(values),
+        **fields,
+    }
+
+
+def request(spans, *, service="app", host="node0", pid=1, scope="otel_gpu"):
+    resource = {"attributes": attributes({"service.name": service, "host.name": host, "process.pid": pid})}
+    scopes = [{"scope": {"name": scope}, "spans": list(spans)}]
+    return {"resourceSpans": [{"resource": resource, "scopeSpans": scopes}]}
+
+
+def lines(*requests):
+    return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in requests)
+
+
+def write(path, *requests):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(lines(*requests), encoding="utf-8")
+    return path
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def cli(*words):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def report(*words):
+    status, out, err = cli("report", "--json", *words)
+    assert status == 0, err
+    return json.loads(out)
+
+
+def rows(*words):
+    return {row["name"]: row for row in report(*words)["spans"]}
