@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 
@@ -61,8 +60,3 @@ def amount(value: object) -> float | None:
     if type(value) is float or type(value) is int:
         return value if 0 <= value < 2**63 else None
     return None
-
-
-def or_nan(value: float | None) -> float:
-    """For arrays, which cannot hold None."""
-    return math.nan if value is None else value

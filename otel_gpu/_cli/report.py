@@ -1,0 +1,68 @@
+"""`otel-gpu report`: statistics per span name and rank, stragglers, and a comparison with a baseline."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+import sys
+from pathlib import Path
+
+from otel_gpu._cli import CommandError
+from otel_gpu._traces import baseline, command, report, terminal, wording
+from otel_gpu._traces.model import TraceError
+from otel_gpu._traces.text import plain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    command.add_source_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page with charts")
+    parser.add_argument(
+        "--baseline",
+        metavar="SOURCE",
+        action="append",
+        help="an earlier run to compare with; may be repeated",
+    )
+    parser.add_argument(
+        "--max-regression",
+        metavar="PERCENT",
+        type=_percent,
+        help="exit with status 1 if a span's time or peak memory exceeds the baseline's by more",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.max_regression is not None and not args.baseline:
+        raise CommandError("--max-regression needs --baseline")
+    try:
+        query = command.query_from(args)
+        result = report.build(query, command.warn)
+        if args.baseline:
+            earlier = report.build(
+                dataclasses.replace(query, sources=args.baseline, since_s=None), command.warn
+            )
+            comparison = baseline.compare(earlier.spans, result.spans, args.max_regression)
+            result = dataclasses.replace(result, comparison=comparison)
+        if args.html:
+            from otel_gpu._traces import page  # jinja2 is slow to import
+
+            command.write_file(args.html, page.render(result, args.service or str(query)))
+    except TraceError as error:
+        raise CommandError(plain(str(error))) from None
+    command.print_lines([result.to_json()] if args.json else terminal.render(result))
+    if result.comparison and result.comparison.regressions:
+        if args.json:
+            print(wording.outcome(result.comparison), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 up, such as 10 or 2.5")
+    return percent
