@@ -20,6 +20,8 @@ extensions:
         memory:
           max_traces: ${env:JAEGER_MAX_TRACES:-100000}
   jaeger_query:
+    # Otherwise Jaeger sends traces of its own queries to port 4317, and on exit waits 10 s for that.
+    enable_tracing: false
     storage:
       traces: main
     http:

@@ -94,7 +94,10 @@ def binaries():
 
 
 class Server:
-    """A program that can be stopped and started again on the same ports. As a context, it runs."""
+    """A program that can be stopped and started again on the same ports. As a context, it runs.
+
+    `log` holds its output since the last start.
+    """
 
     def __init__(self, command, settings, log, ready_url):
         self.command, self.settings, self.log, self.ready_url = command, settings, log, ready_url
@@ -109,7 +112,7 @@ class Server:
 
     def start(self):
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        with self.log.open("ab") as log:
+        with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 self.command,
                 env=clean_environment() | self.settings,
@@ -155,23 +158,11 @@ class Collector(Server):
         self.metrics_url = f"http://{ports['COLLECTOR_METRICS_ADDRESS']}/metrics"
 
 
-class Jaeger(Server):
-    """jaeger.yaml. `overlays` are further `--config` values."""
+class JaegerApi:
+    """Reads traces from the Jaeger at `url`."""
 
-    def __init__(self, folder, *overlays, **settings):
-        ports = {f"JAEGER_{p}_ADDRESS": free_address() for p in ("OTLP", "UI", "QUERY")}
-        self.otlp_address = ports["JAEGER_OTLP_ADDRESS"]
-        self.url = f"http://{ports['JAEGER_UI_ADDRESS']}"
-        super().__init__(
-            [binaries()["jaeger"], *(f"--config={c}" for c in (CONFIG / "jaeger.yaml", *overlays))],
-            {"JAEGER_UI_CONFIG": str(CONFIG / "jaeger-ui.json")} | settings | ports,
-            folder / "jaeger.log",
-            f"{self.url}/api/v3/services",
-        )
-
-    def ready(self):
-        # The API answers a moment before the receiver is up.
-        return super().ready() and "Everything is ready" in self.log.read_text()
+    def __init__(self, url):
+        self.url = url
 
     def spans(self, service, count, timeout=30):
         """All spans of the service, by start time, once there are at least `count`."""
@@ -179,7 +170,7 @@ class Jaeger(Server):
             "query.service_name": service,
             "query.start_time_min": "2000-01-01T00:00:00Z",
             "query.start_time_max": "2100-01-01T00:00:00Z",
-            "query.num_traces": self.settings.get("JAEGER_MAX_TRACES", 100_000),
+            "query.num_traces": 100_000,
         }
 
         def read():
@@ -211,6 +202,26 @@ class Jaeger(Server):
                     return []
                 raise
         return sorted(_plain_spans(answer["result"]), key=lambda span: span["start"])
+
+
+class Jaeger(Server, JaegerApi):
+    """jaeger.yaml. `overlays` are further `--config` values."""
+
+    def __init__(self, folder, *overlays, **settings):
+        ports = {f"JAEGER_{p}_ADDRESS": free_address() for p in ("OTLP", "UI", "QUERY")}
+        self.otlp_address = ports["JAEGER_OTLP_ADDRESS"]
+        JaegerApi.__init__(self, f"http://{ports['JAEGER_UI_ADDRESS']}")
+        Server.__init__(
+            self,
+            [binaries()["jaeger"], *(f"--config={c}" for c in (CONFIG / "jaeger.yaml", *overlays))],
+            {"JAEGER_UI_CONFIG": str(CONFIG / "jaeger-ui.json")} | settings | ports,
+            folder / "jaeger.log",
+            f"{self.url}/api/v3/services",
+        )
+
+    def ready(self):
+        # The API answers a moment before the receiver is up.
+        return super().ready() and "Everything is ready" in self.log.read_text()
 
 
 class Stack:
