@@ -30,6 +30,7 @@ def read_document(json: JsonStream, skipped: Counter[str]) -> Iterator[Span]:
         skipped[UNKNOWN] += 1
         return
     known = False
+    key = None
     # Jaeger's UI lists a trace's processes after its spans.
     waiting: list[tuple[Span, str]] = []
     processes: Any = {}
@@ -60,7 +61,7 @@ def read_document(json: JsonStream, skipped: Counter[str]) -> Iterator[Span]:
         by_id = _checked(_jaeger_processes, processes)
         for span, process_id in waiting:
             yield span._replace(process=by_id.get(process_id, Process()))
-    if not known:
+    if key is not None and not known:  # protobuf prints a request with no spans as {}
         skipped[UNKNOWN] += 1
 
 
@@ -116,7 +117,7 @@ def _otlp_scope(json: JsonStream, process: Process) -> Iterator[Span]:
 def _otlp_span(raw: Any, process: Process, ours: bool) -> Span:
     return _span(
         (raw["traceId"], raw["spanId"], raw.get("parentSpanId")),
-        raw.get("name", ""),
+        raw.get("name") or "",
         _integer(raw["startTimeUnixNano"]),
         _integer(raw["endTimeUnixNano"]),
         (raw.get("status") or {}).get("code") in (2, "STATUS_CODE_ERROR"),

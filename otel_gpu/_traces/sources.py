@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 
 from otel_gpu._traces.files import Warn, files_in, read_stream
@@ -14,6 +15,8 @@ from otel_gpu._traces.jaeger import Jaeger
 from otel_gpu._traces.model import Span, TraceError
 from otel_gpu._traces.progress import Progress
 from otel_gpu._traces.text import counted
+
+_STDIN = Path("-")
 
 
 @dataclass(frozen=True)
@@ -33,23 +36,22 @@ def read(query: Query, warn: Warn) -> Iterator[Span]:
     seen: set[int] = set()
     services: set[str] = set()
     counts: Counter[str] = Counter()
-    for service, spans in _streams(query, warn):
-        for span in spans:
-            # Ids alone will not do: ranks that seed `random` draw the same ones from the SDK.
-            # Jaeger's UI keeps microseconds.
-            key = hash((span.trace_id, span.id, span.start // 1000, span.rank))
-            if key in seen:
-                continue
-            seen.add(key)
-            if span.end < span.start:
-                counts["backwards"] += 1
-                continue
-            if span.ours:
-                services.add(span.process.service)
-                if service and span.process.service != service:
-                    span = span._replace(ours=False)
-            counts["ours" if span.ours else "others"] += 1
-            yield span
+    for span, service in _spans(query, warn):
+        # Ids alone will not do: ranks that seed `random` draw the same ones from the SDK.
+        # Jaeger's UI keeps microseconds.
+        key = hash((span.trace_id, span.id, span.start // 1000, span.rank))
+        if key in seen:
+            continue
+        seen.add(key)
+        if span.end < span.start:
+            counts["backwards"] += 1
+            continue
+        if span.ours:
+            services.add(span.process.service)
+            if service and span.process.service != service:
+                span = span._replace(ours=False)
+        counts["ours" if span.ours else "others"] += 1
+        yield span
     if counts["backwards"]:
         warn(f"{query}: skipped {counted(counts['backwards'], 'span')} with an end before the start")
     if not counts["ours"]:
@@ -59,17 +61,18 @@ def read(query: Query, warn: Warn) -> Iterator[Span]:
         raise TraceError(f"{query}: no spans{others}")
 
 
-def _streams(query: Query, warn: Warn) -> Iterator[tuple[str | None, Iterator[Span]]]:
+def _spans(query: Query, warn: Warn) -> Iterator[tuple[Span, str | None]]:
+    """Each span, with the service that was asked of its source."""
     urls = [source for source in query.sources if source.lower().startswith(("http://", "https://"))]
     paths: dict[Path, bool] = {}  # whether the user named the file itself
     for path in (Path(source).expanduser() for source in query.sources if source not in urls):
         with _naming(path):
-            if path.is_dir():
+            if path != _STDIN and path.is_dir():
                 paths = dict.fromkeys(files_in(path, warn), False) | paths
             else:
                 paths[path] = True
     total = 0
-    for path in paths.keys() - {Path("-")}:
+    for path in paths.keys() - {_STDIN}:
         with _naming(path):
             total += path.stat().st_size
     progress = Progress(None if urls else total)
@@ -78,22 +81,17 @@ def _streams(query: Query, warn: Warn) -> Iterator[tuple[str | None, Iterator[Sp
         progress.clear()
         warn(message)
 
-    def spans_in(path: Path, named: bool) -> Iterator[Span]:
-        try:
-            with _naming(path), contextlib.ExitStack() as stack:
-                stream = sys.stdin.buffer if path == Path("-") else stack.enter_context(path.open("rb"))
-                yield from read_stream(stream, str(path), warn_between_bars, progress.advance, strict=named)
-        except TraceError:
-            progress.clear()
-            raise
-
     try:
         for path, named in paths.items():
-            yield query.service, spans_in(path, named)
+            with _naming(path), contextlib.ExitStack() as stack:
+                stream = sys.stdin.buffer if path == _STDIN else stack.enter_context(path.open("rb"))
+                name = "standard input" if path == _STDIN else str(path)
+                spans = read_stream(stream, name, warn_between_bars, progress.advance, strict=named)
+                yield from zip(spans, repeat(query.service))
         for url in urls:
             jaeger = Jaeger(url, progress.advance)
             service = jaeger.service or query.service
-            yield service, jaeger.spans(service, query.trace_id, query.since_s)
+            yield from zip(jaeger.spans(service, query.trace_id, query.since_s), repeat(service))
     finally:
         progress.clear()
 
