@@ -8,6 +8,8 @@
 # copy is then dropped.
 
 processors:
+  memory_limiter:
+    limit_mib: ${env:COLLECTOR_MEMORY_MIB:-4096} # spans wait in memory for their verdict
   tail_sampling:
     decision_wait: ${env:GATEWAY_DECISION_WAIT:-30s}
     num_traces: ${env:GATEWAY_MAX_TRACES:-50000}
@@ -42,11 +44,20 @@ processors:
         or span.attributes["gpu.elapsed_ms"] > ${env:GATEWAY_SLOW_MS:-5000}
         or span.attributes["training.nonfinite"] == true)
 
+connectors:
+  forward: {}
+
 service:
   pipelines:
+    # The memory limit comes before the fork. A request that one branch took and the other refused
+    # would be sent again, and doubled.
     traces:
-      processors: [memory_limiter, tail_sampling, filter/drop_notable]
+      exporters: [forward]
     traces/notable:
-      receivers: [otlp]
-      processors: [memory_limiter, filter/drop_ordinary]
+      receivers: [forward]
+      processors: [filter/drop_ordinary]
+      exporters: [otlp_grpc]
+    traces/sampled:
+      receivers: [forward]
+      processors: [tail_sampling, filter/drop_notable]
       exporters: [otlp_grpc]

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import signal
 
 import pytest
 
@@ -112,3 +113,17 @@ def test_a_share_of_ordinary_traces_is_kept_whole_and_their_late_errors_once(sta
     assert 200 < len(kept) < 300
     whole = [one for one in roots + children if one.trace_id.hex() in kept]
     assert sorted(one["span_id"] for one in found) == ids(whole + errors)
+
+
+@pytest.mark.parametrize(
+    ("signum", "survivors"), [(signal.SIGTERM, ["step", "failed"]), (signal.SIGKILL, ["failed"])]
+)
+def test_what_outlives_a_gateway_that_ends_before_its_verdict(stack, tmp_path, signum, survivors):
+    service = f"gateway-{signum.name}"
+    root = span("step")
+    with gateway_to(stack.jaeger, tmp_path, GATEWAY_DECISION_WAIT="10m") as gateway:
+        send(gateway, request(service, [root, span("failed", parent=root, error=True)]))
+        stack.spans(service, 1)
+        gateway.stop(signum)
+        gateway.start()
+        assert [one["name"] for one in stack.spans(service, len(survivors))] == survivors

@@ -139,6 +139,16 @@ class Server:
         self.process.send_signal(signum)
         return self.process.wait(timeout=60)
 
+    def cpu_seconds(self):
+        """User and system time so far. Linux only."""
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def peak_bytes(self):
+        """The highest resident memory so far, mapped files included. Linux only."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
 
 class Collector(Server):
     """collector.yaml, sending to `export_to`. `overlays` are further `--config` values."""
