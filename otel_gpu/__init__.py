@@ -1,1 +1,33 @@
-"""OpenTelemetry spans with CUDA time, peak memory and rank, for PyTorch."""
+"""OpenTelemetry spans with CUDA time, peak memory and rank, for PyTorch.
+
+Importing this package imports no torch, starts no thread and patches nothing.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from otel_gpu import _state
+from otel_gpu._setup import lifecycle as _lifecycle
+from otel_gpu._setup.configure import carry_on_in_child as _carry_on_in_child
+from otel_gpu._setup.configure import configure
+from otel_gpu._setup.lifecycle import flush, shutdown
+from otel_gpu._span import span
+from otel_gpu._state import set_level
+from otel_gpu._version import __version__
+
+__all__ = ["__version__", "configure", "flush", "set_level", "shutdown", "span"]
+
+# The span code imports none of its neighbours. They are plugged in here.
+_state.start = _lifecycle.start
+_state.on_provider = _lifecycle.on_provider
+_lifecycle.on_start.append(_carry_on_in_child)
+
+if TYPE_CHECKING:
+    from otel_gpu import testing as testing
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in ("profiling", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,252 @@
+"""One run of a span: the little that happens on the caller's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import time_ns
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context, attach, create_key, get_current
+from opentelemetry.trace import INVALID_SPAN, Span
+
+from otel_gpu import _cuda, _outputs, _rank, _resolver, _stalls, _state, _tracer
+from otel_gpu._forks import in_child
+from otel_gpu._handle import Handle, error_type
+from otel_gpu._log import own_failure
+from otel_gpu._measurement import Measurement, Tally
+from otel_gpu._spec import Spec
+
+if TYPE_CHECKING:
+    from otel_gpu._state import Observation
+
+_CALL = create_key("otel_gpu.call")
+_SPAN = next(iter(trace.set_span_in_context(INVALID_SPAN, Context())))
+
+_open: dict[Call, bool] = {}
+
+
+def current() -> Call | None:
+    """The innermost of our spans that is open in the current context."""
+    return _nearest_open(get_current().get(_CALL))
+
+
+def _nearest_open(call: Any) -> Call | None:
+    while call is not None and call.end_ns:
+        call = call.parent
+    return call  # type: ignore[no-any-return]
+
+
+def _left_behind(context: Context) -> Call | None:
+    call: Any = context.get(_CALL)
+    return call if call is not None and call._left_out_of_turn and context.get(_SPAN) is call.handle else None
+
+
+def begin(spec: Spec, name: str, code: str | None = None, kind: type[Call] | None = None) -> Call | None:
+    """Opens a span and makes it current. Gives None where there is to be none. It never raises."""
+    call = None
+    try:
+        if not _state.started:
+            _state.start()
+        if spec.level > _state.threshold or _cuda.in_compiled_region():
+            return None
+        call = (kind or Call)(spec, name, code)
+        return call if call.open() else None
+    except Exception:
+        own_failure()
+        return call if call in _open else None
+
+
+def close_all_as_unfinished() -> None:
+    for call in reversed(list(_open)):
+        call.close(unfinished=True)
+
+
+class Call:
+    # Defaults live on the class, so that the usual call sets few fields.
+    end_ns = 0
+    failed = False
+    error_type: str | None = None
+    out_of_memory = False
+    unfinished = False
+    #: Not exported unless it fails: this rank is outside OTEL_GPU_RANKS.
+    muted = False
+    #: Whether it is followed, and measured, when it is not sampled and no output asks for it.
+    always_followed = False
+    always_measured = False
+    measured = False
+    overlapped = False
+    #: Some of its work found no room at the resolver, so its sums would be short.
+    shed = False
+    #: Called on the resolver's thread with the measurement, before the provider's span ends.
+    on_measured: Callable[[Measurement], None] | None = None
+    tally: Tally | None = None  # the resolver's
+    stretch: _cuda.Stretch | None = None
+    _device: int | None = None
+    _observation: Observation | None = None
+    _paused: tuple[Context, list[Call]] | None = None
+    _left_out_of_turn = False
+
+    def __init__(self, spec: Spec, name: str, code: str | None) -> None:
+        self.spec = spec
+        self.name = name
+        self.code = code
+
+    def start_span(self, tracer: trace.Tracer, parent: Context) -> Span:
+        ranks = _state.settings.ranks
+        if ranks is not None and self.rank is not None:
+            self.muted = not any(self.rank.rank in listed for listed in ranks)
+        spec = self.spec
+        return tracer.start_span(self.name, parent, spec.kind, spec.attributes, spec.links, self.start_ns)
+
+    def open(self) -> bool:
+        spec = self.spec
+        settings = _state.settings
+        tracer = self.tracer = _tracer.bound or _tracer.get()
+        warn_after = spec.warn_after or settings.warn_after
+        if tracer is None and not (
+            self.always_followed or warn_after or _state.observer or _outputs.count_all()
+        ):
+            return False
+
+        outer = get_current()
+        parent = outer if spec.context is None else spec.context
+        above: Any = parent.get(_SPAN)
+        self.parent: Call | None = _nearest_open((type(above) is Handle and above._call) or parent.get(_CALL))
+        if above is None and spec.context is None and (above := _state.inherited_parent) is not None:
+            parent = trace.set_span_in_context(above, parent)
+        self.rank = _rank.current()
+        self.start_ns = now = time_ns()
+        span = INVALID_SPAN if tracer is None else self.start_span(tracer, parent)
+        self.recording = span.is_recording()
+        # What hangs under a span that will not be exported must hang under one that will.
+        shown = trace.get_current_span(parent) if tracer is None or self.muted else span
+        self.span = span
+        self.handle = Handle(span, shown.get_span_context(), self, spec.attribute_bytes)
+        self._outer: Context | None = outer
+        self._device = spec.device
+        _open[self] = True
+        base = outer if spec.context is None else {**outer, **spec.context}
+        attach(Context({**base, _SPAN: self.handle, _CALL: self}))
+
+        if warn_after:
+            _stalls.watch(self, warn_after)
+        if _state.observer is not None:
+            self._observation = _state.observer(self)
+        self.measured = self.recording or self.always_measured or _outputs.count_all()
+        if self.measured and not spec.host_only:
+            self._open_stretch(now)
+        return True
+
+    def _open_stretch(self, now: int) -> None:
+        self.stretch = _cuda.Stretch(self, self._device, self.spec.stream, now)
+
+    def _close_stretch(self) -> None:
+        if (stretch := self.stretch) is not None:
+            self.stretch = None
+            stretch.close()
+            if stretch.device is not None:
+                self._device = stretch.device.index  # a generator may go on in a thread with another default
+            _resolver.submit(stretch)
+
+    def leave(self, error: BaseException | None) -> None:
+        """Ends the span and gives the context back. It never raises."""
+        self.close(error)
+        try:
+            outer, self._outer = self._outer, None
+            if get_current().get(_CALL) is not self:
+                # A plain generator's block and its consumer's spans need not end in order. The context is
+                # another span's now, and whoever would restore ours later skips it.
+                self._outer, self._left_out_of_turn = outer, True
+                return
+            while outer is not None and (stale := _left_behind(outer)) is not None:
+                outer = stale._outer
+            if outer is not None:
+                attach(outer)
+        except Exception:
+            own_failure()
+
+    def close(self, error: BaseException | None = None, *, unfinished: bool = False) -> None:
+        """Ends the span, once, from any thread. It never raises."""
+        if not _open.pop(self, False):
+            return
+        try:
+            if unfinished:
+                # Its own thread may be anywhere, so nothing of the device's is touched.
+                self.unfinished, self.stretch = True, None
+            else:
+                self._close_stretch()
+        except Exception:
+            own_failure()
+        try:
+            self.end_ns = max(time_ns(), self.start_ns)
+            if self._observation is not None and not unfinished:
+                self._observation.close()
+            if error is not None and _is_failure(error):
+                self.error_type = error_type(error)
+                self.out_of_memory = _cuda.is_out_of_memory(error)
+                self.handle.mark_failed(error)
+                self.failed = True
+            if self.rank is None:  # the process group may have started meanwhile
+                self.rank = _rank.current()
+        except Exception:
+            own_failure()
+        self.handle._call = self._observation = self._paused = None
+        if self.measured or self.always_followed or _stalls.watched:
+            _resolver.submit_call(self)
+
+    def pause(self) -> None:
+        """A generator yields: it, and the blocks that are open inside it, stop measuring and being current."""
+        try:
+            inside = get_current()
+            calls, call = [], _nearest_open(inside.get(_CALL))
+            while call is not None and call is not self:
+                calls.append(call)
+                call = _nearest_open(call.parent)
+            calls = [*calls, self] if call is self else [self]
+            self._paused = inside, calls
+            if self._outer is not None:
+                attach(self._outer)
+            for call in calls:
+                if call in _open:
+                    call._close_stretch()
+                    _stalls.pause(call)
+                    if call._observation is not None:
+                        call._observation.pause()
+        except Exception:
+            own_failure()
+
+    def resume(self) -> None:
+        try:
+            self._outer = get_current()
+            if self._paused is None:
+                return
+            (inside, calls), self._paused = self._paused, None
+            attach(inside)
+            for call in reversed(calls):
+                if call in _open:
+                    _stalls.resume(call)
+                    if call._observation is not None:
+                        call._observation.resume()
+                    if call.measured and not call.spec.host_only:
+                        call._open_stretch(time_ns())
+        except Exception:
+            own_failure()
+
+
+def _is_failure(error: BaseException) -> bool:
+    """Cancelling, closing and the end of an iteration are not failures."""
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    if isinstance(error, StopIteration | StopAsyncIteration):
+        return False
+    return isinstance(error, Exception | KeyboardInterrupt)
+
+
+@in_child
+def _disown() -> None:
+    """The parent exports the spans that were open at the fork."""
+    for call in _open:
+        call.handle._call = None
+        call.end_ns = call.start_ns
+    _open.clear()

@@ -1,0 +1,67 @@
+"""`otel-gpu demo`: trains a small model for a moment, traced, and prints the trace."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+
+import otel_gpu
+from otel_gpu import _settings
+from otel_gpu._cli import CommandError, main
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none: the `OTEL_*` variables apply as to any program."""
+
+
+def _train() -> None:
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    where = torch.cuda.get_device_name() if device == "cuda" else "the CPU, so the spans have no GPU time"
+    print(f"Training a small model on {where}.\n", flush=True)
+    width, batch = (2048, 8192) if device == "cuda" else (256, 256)
+
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports for seconds, which would dwarf the rest
+
+    with otel_gpu.span("demo"):
+        with otel_gpu.span("load_model"):
+            up = torch.nn.Linear(width, 4 * width, device=device)
+            down = torch.nn.Linear(4 * width, width, device=device)
+            model = torch.nn.Sequential(up, torch.nn.GELU(), down)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            inputs = torch.randn(batch, width, device=device)
+        for number in range(3):
+            with otel_gpu.span("train_step", attributes={"number": number, "batch": batch}):
+                with otel_gpu.span("forward"):
+                    loss = torch.nn.functional.mse_loss(model(inputs), inputs)
+                with otel_gpu.span("backward"):
+                    loss.backward()  # type: ignore[no-untyped-call]
+                with otel_gpu.span("optimizer"):
+                    optimizer.step()
+                    optimizer.zero_grad()
+        with otel_gpu.span("read_loss"):
+            loss.item()
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = _settings.Settings()
+    if settings.disabled or settings.level == "off":
+        raise CommandError("tracing is off: unset OTEL_SDK_DISABLED and OTEL_GPU_LEVEL")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = os.environ[_settings.TRACE_DIR.name] = _settings.TRACE_DIR.read() or scratch
+        os.environ["OTEL_TRACES_SAMPLER"] = "always_on"
+        if not any(
+            name in os.environ for name in ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+        ):
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")  # as torchrun starts one process
+        otel_gpu.configure(service_name="otel-gpu-demo")
+        _train()
+        delivered = otel_gpu.flush(15)
+        otel_gpu.shutdown(1)
+        status = main(["show", folder])
+    if not delivered:
+        print("\nThe trace could not be exported. Run `otel-gpu doctor`.", file=sys.stderr)
+    return status or int(not delivered)

@@ -1,0 +1,78 @@
+"""Places moments of a device's clock on the wall clock.
+
+An event ends after the call that recorded it, after any poll that found it waiting, and before the poll
+that finds it done. Each event thus bounds the offset between the two clocks. The bounds of many events are
+intersected, after widening by how far the clocks can have drifted in between.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from typing import NamedTuple
+
+DRIFT = 100e-6
+#: A moment is placed only if it is known this closely, and better bounds are sought past `_STALE_NS`.
+TIGHT_NS = 900_000
+_STALE_NS = 550_000
+_NOISE_NS = 5_000
+_HISTORY_STEP_NS = 1_000_000_000
+
+
+class _Fix(NamedTuple):
+    """Bounds on wall time less device time, at one moment of the device's clock."""
+
+    at: int
+    low: int
+    high: int
+
+    def carried_to(self, at: int) -> tuple[int, int]:
+        slack = int(abs(at - self.at) * DRIFT)
+        return self.low - slack, self.high + slack
+
+
+class Clock:
+    def __init__(self) -> None:
+        #: The wall time from which the clock wants a closely watched event.
+        self.stale_from = 0
+        self._fix: _Fix | None = None
+        self._history: deque[_Fix] = deque(maxlen=8192)  # about one a second, for the starts of long spans
+
+    def observe(self, at: int, earliest: int, latest: int) -> None:
+        """Device time `at` fell between these two wall times."""
+        low, high = earliest - at, latest - at
+        if (fix := self._fix) is not None:
+            slack = int(abs(at - fix.at) * DRIFT)
+            if at >= fix.at:
+                new_low, new_high = max(low, fix.low - slack), min(high, fix.high + slack)
+            else:
+                new_low, new_high = max(low - slack, fix.low), min(high + slack, fix.high)
+            if new_low <= new_high + _NOISE_NS:
+                at, low, high = max(at, fix.at), min(new_low, new_high), new_high
+            else:  # someone set the wall clock
+                self._history.clear()
+        self._fix = fix = _Fix(at, low, high)
+        self.stale_from = at + low + int((_STALE_NS - (high - low)) / (2 * DRIFT))
+        if high - low <= TIGHT_NS:
+            history = self._history
+            if not history or at - history[-1].at > _HISTORY_STEP_NS:
+                history.append(fix)
+            elif at >= history[-1].at and high - low < history[-1].high - history[-1].low - _NOISE_NS:
+                history[-1] = fix
+
+    def place(self, at: int, earliest: int, tolerance: int = TIGHT_NS) -> int | None:
+        """The wall time of device time `at`, if it is known within the tolerance.
+
+        It is the lower bound, which is exact for an event that met an idle stream.
+        """
+        if self._fix is None:
+            return None
+        low, high = self._fix.carried_to(at)
+        low = max(low, earliest - at)
+        if high - low > tolerance:
+            history = self._history
+            nearest = bisect_left(history, (at,))
+            for index in range(max(nearest - 1, 0), min(nearest + 2, len(history))):
+                earlier_low, earlier_high = history[index].carried_to(at)
+                low, high = max(low, earlier_low), min(high, earlier_high)
+        return at + low if -_NOISE_NS <= high - low <= tolerance else None

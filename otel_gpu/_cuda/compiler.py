@@ -1,0 +1,21 @@
+"""Whether `torch.compile` is at work. Compiled regions have no spans."""
+
+from __future__ import annotations
+
+import sys
+
+
+def compiling() -> bool:
+    """True only as Dynamo traces it. It reads nothing that changes, so it causes no recompile."""
+    try:
+        return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+    except (KeyError, AttributeError):
+        return False
+
+
+def in_compiled_region() -> bool:
+    """True between the graphs of a compiled call, where Dynamo would try to compile our own code."""
+    try:
+        return bool(sys.modules["torch._C"]._dynamo.eval_frame.get_eval_frame_callback())
+    except (KeyError, AttributeError):
+        return False

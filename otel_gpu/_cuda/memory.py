@@ -1,0 +1,113 @@
+"""Peak memory for any number of open spans, from PyTorch's one peak counter per device.
+
+A span's start resets the counter. What that erases is kept here twice: for the spans that are open, and
+for the program, whose own readings must stay as they would be untraced.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Stats = dict[Any, Any]
+_POOLS = "reserved_bytes_by_private_pools"
+
+
+def _counters(stats: Stats, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Stats]]:
+    """Every counter that has a peak, with its path."""
+    for key, value in stats.items():
+        if isinstance(value, dict):
+            if "peak" in value:
+                yield (*path, key), value
+            else:
+                yield from _counters(value, (*path, key))
+
+
+class Peaks:
+    """The highest value since each of many marks, at a cost that does not grow with their number."""
+
+    def __init__(self) -> None:
+        self.open: set[int] = set()
+        self._mark = 0
+        # Values fall as marks rise: a value hides every earlier one that is no higher.
+        self._marks: list[int] = []
+        self._values: list[int] = []
+
+    def add(self, value: int) -> None:
+        marks, values = self._marks, self._values
+        while values and values[-1] <= value:
+            del values[-1], marks[-1]
+        marks.append(self._mark)
+        values.append(value)
+        if len(marks) > 2 * len(self.open) + 64:
+            needed = sorted({bisect_left(marks, mark) for mark in self.open} - {len(marks)})
+            self._marks, self._values = [marks[i] for i in needed], [values[i] for i in needed]
+
+    def mark(self) -> int:
+        self._mark += 1
+        self.open.add(self._mark)
+        return self._mark
+
+    def close(self, mark: int) -> int:
+        self.open.discard(mark)
+        return self._values[bisect_left(self._marks, mark)]
+
+
+class Ledger:
+    """One device's allocator. The caller holds the device's lock."""
+
+    def __init__(self, index: int, read_all: Callable[[int], Stats], read_fast: Any, reset: Any) -> None:
+        self._index = index
+        self._read_all = read_all
+        self._reset = reset
+        self.peaks = Peaks()
+        stats = read_all(index)
+        stats.pop(_POOLS, None)
+        paths = [path for path, _ in _counters(stats)]
+        # The fast reader's cost does not grow with the number of graph pools, which it leaves out.
+        usable = read_fast is not None and set(paths) <= {path for path, _ in _counters(read_fast(index))}
+        self.read: Callable[[int], Stats] = read_fast if usable else read_all
+        self._nested = [path for path in paths if len(path) == 2]
+        self._flat = [path[0] for path in paths if len(path) == 1]
+        self._erased: list[int] = []
+        self._erased_in_pools: dict[tuple[Any, ...], int] = {}
+        self._frees = 0
+
+    def begin(self) -> tuple[int, int]:
+        """Starts a peak from now. Gives its mark, and the bytes in use."""
+        stats = self.read(self._index)
+        allocated = stats["allocated_bytes"]["all"]
+        current, peak = allocated["current"], allocated["peak"]
+        if peak != current:
+            if stats.get("num_device_free") != self._frees:  # only then can a pool be under its peak
+                self._keep_pools()
+                self._frees = stats.get("num_device_free", -1)
+            self._reset(self._index)
+            peaks = [stats[a][b]["peak"] for a, b in self._nested] + [stats[a]["peak"] for a in self._flat]
+            if peaks != (erased := self._erased):
+                self._erased = [a if a > b else b for a, b in zip(peaks, erased or peaks)]  # noqa: B905
+        self.peaks.add(peak)
+        return self.peaks.mark(), current
+
+    def _keep_pools(self) -> None:
+        for path, counter in _counters(self._read_all(self._index).get(_POOLS, {}), (_POOLS,)):
+            if counter["peak"] > max(counter["current"], self._erased_in_pools.get(path, 0)):
+                self._erased_in_pools[path] = counter["peak"]
+
+    def now(self) -> tuple[int, int, int]:
+        """The counter's peak, the bytes in use and the bytes reserved."""
+        stats = self.read(self._index)
+        allocated = stats["allocated_bytes"]["all"]
+        return allocated["peak"], allocated["current"], stats["reserved_bytes"]["all"]["current"]
+
+    def restore(self, stats: Stats) -> None:
+        """Puts what our resets erased back into a reading of the program's."""
+        paths = [*self._nested, *((name,) for name in self._flat)]
+        erased = dict(zip(paths, self._erased, strict=False)) | self._erased_in_pools
+        for path, counter in _counters(stats):
+            counter["peak"] = max(counter["peak"], erased.get(path, 0))
+
+    def before_program_reset(self) -> None:
+        self.peaks.add(self.now()[0])
+        self._erased, self._erased_in_pools = [], {}

@@ -1,0 +1,61 @@
+"""Marks spans that shared a device with a span that is neither their ancestor nor their descendant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Protocol
+
+
+class Owner(Protocol):
+    overlapped: bool
+
+    @property
+    def parent(self) -> Owner | None: ...
+
+
+def _ancestors(owner: Owner) -> Iterator[Owner]:
+    above = owner.parent
+    while above is not None:
+        yield above
+        above = above.parent
+
+
+class Overlaps:
+    """The caller holds the device's lock."""
+
+    def __init__(self) -> None:
+        self._open: dict[Owner, None] = {}
+        # The open spans that are not marked. They form one line of descent, so there are few.
+        self._alone: dict[Owner, None] = {}
+        self._in_order = True
+
+    def enter(self, owner: Owner) -> None:
+        opened, alone = self._open, self._alone
+        if not opened:
+            self._in_order = True
+        elif not (self._in_order and len(alone) == len(opened) and next(reversed(alone)) is owner.parent):
+            self._compare(owner)
+        opened[owner] = None
+        if not owner.overlapped:
+            alone[owner] = None
+
+    def _compare(self, owner: Owner) -> None:
+        ancestors = set(_ancestors(owner))
+
+        def unrelated(other: Owner) -> bool:
+            if other in ancestors:
+                return False
+            if owner in _ancestors(other):  # a generator resumes while a task that it started runs
+                self._in_order = False
+                return False
+            return True
+
+        if any(map(unrelated, reversed(self._open))):
+            owner.overlapped = True
+            for other in list(filter(unrelated, list(self._alone))):
+                other.overlapped = True
+                self._alone.pop(other, None)
+
+    def leave(self, owner: Owner) -> None:
+        self._open.pop(owner, None)
+        self._alone.pop(owner, None)

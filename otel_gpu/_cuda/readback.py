@@ -1,0 +1,45 @@
+"""Brings a tensor's values to the host without waiting for the GPU."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from otel_gpu._cuda.devices import Device
+from otel_gpu._cuda.stretch import find_device
+from otel_gpu._cuda.work import Work
+
+
+class Readback(Work):
+    """The copy is queued at once, so a later change in place does not reach it."""
+
+    #: A tensor in host memory, once the copy has landed.
+    value: Any = None
+
+    def __init__(self, owner: Any, tensor: Any) -> None:
+        self.owner = owner
+        tensor = tensor.detach()
+        if tensor.device.type != "cuda":
+            self.value = tensor.to("cpu", copy=True)
+            return
+        device = find_device(tensor.device.index)
+        if device is None:
+            self.unmeasured = "no_device"
+        elif (lane := device.lane(None)).is_capturing():
+            self.unmeasured = "graph_capture"
+        elif (event := device.event()) is None:
+            self.unmeasured = "backlog"
+        else:
+            torch = sys.modules["torch"]
+            # A copy to pageable memory would wait. Pinning makes a context on the current device.
+            with torch.cuda.device(device.index):
+                self._pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+                self._pinned.copy_(tensor, non_blocking=True)
+            self.record_end(lane, event)
+
+    def wants_clock(self) -> bool:
+        return False
+
+    def read(self, device: Device, event: Any, latest_ns: int) -> None:
+        device.spare_events.append(event)
+        self.value, self._pinned = self._pinned.clone(), None

@@ -1,0 +1,94 @@
+"""Facts about torch and the CUDA driver."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def parse_target(device: Any, stream: Any) -> tuple[bool, int | None]:
+    """From a span's arguments: whether it measures the host only, and which device, if it names one."""
+    index = None
+    if isinstance(device, int) and not isinstance(device, bool) and device >= 0:
+        index = device
+    elif device is not None:
+        match = re.fullmatch(r"(cuda|cpu|mps|xpu|meta)(?::(\d+))?", str(device))
+        if match is None:
+            raise ValueError(
+                f"device must be 'cpu', 'cuda', 'cuda:N', an index or a torch.device, not {device!r}"
+            )
+        if match[1] != "cuda":
+            if stream is not None:
+                raise ValueError(f"stream= can't go with device={device!r}")
+            return True, None
+        index = None if match[2] is None else int(match[2])
+    if stream is None:
+        return False, index
+    if not hasattr(stream, "stream_id") or getattr(stream.device, "type", None) != "cuda":
+        raise TypeError(f"stream must be a torch.cuda.Stream, not {type(stream).__name__}")
+    if index not in (None, stream.device_index):
+        raise ValueError(f"the stream is on {stream.device}, but device is {device!r}")
+    return False, stream.device_index
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ()))
+
+
+@functools.cache
+def versions() -> tuple[str | None, str | None]:
+    """Of torch and of the CUDA that it was built for, without importing torch."""
+    module = sys.modules.get("torch.version")
+    if module is None:
+        package = importlib.util.find_spec("torch")
+        path = package and package.origin and Path(package.origin).with_name("version.py")
+        spec = importlib.util.spec_from_file_location("version", path) if path and path.exists() else None
+        if spec is None or spec.loader is None:
+            return None, None
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return str(module.__version__), module.cuda
+
+
+@functools.cache
+def _driver() -> Any:
+    # PyDLL keeps the interpreter's lock: these calls return at once.
+    return ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def is_capturing(handle: int) -> bool:
+    """Whether that stream is being captured into a graph. An error counts as yes: then nothing is recorded."""
+    status = ctypes.c_int()
+    return bool(_driver().cuStreamIsCapturing(ctypes.c_void_p(handle), ctypes.byref(status)) or status.value)
+
+
+def relax_capture_mode() -> ctypes.c_int:
+    """Lets this thread query events without ending another thread's graph capture. Gives the old mode."""
+    mode = ctypes.c_int(_RELAXED)
+    if error := _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
+        raise RuntimeError(f"the CUDA driver would not change the capture mode: error {error}")
+    return mode
+
+
+@contextlib.contextmanager
+def querying(index: int) -> Iterator[None]:
+    """Makes a query safe on one of the program's threads, and leaves that thread as it was."""
+    with sys.modules["torch"].cuda.device(index):
+        mode = relax_capture_mode()
+        try:
+            yield
+        finally:
+            _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def keep_forever(thing: object) -> None:
+    """Destroying an event calls CUDA, which a forked child, or a process that is ending, must not."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -1,0 +1,65 @@
+"""For your own tests. It needs no test framework, no exporter and no `configure()`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.sampling import DEFAULT_ON
+
+from otel_gpu import _resolver, _state, _tracer
+from otel_gpu._setup import lifecycle
+
+__all__ = ["capture"]
+
+
+class _Tap(SpanProcessor):
+    def __init__(self) -> None:
+        self.lists: list[list[ReadableSpan]] = []
+        self.providers: list[Any] = []
+
+    def on_end(self, span: ReadableSpan) -> None:
+        for spans in self.lists:
+            spans.append(span)
+
+
+_tap = _Tap()
+
+
+@contextlib.contextmanager
+def capture(timeout: float = 30.0) -> Iterator[list[ReadableSpan]]:
+    """Collects the spans of a block, from all threads. The list is complete, and in start order, after it.
+
+    The `OTEL_GPU_*` settings are read again on the way in and out. otel_gpu's spans go to the list instead
+    of the exporters; other libraries' spans are in it too if the process has an SDK provider.
+
+    Raises:
+        TimeoutError: If the spans' GPU work has not ended `timeout` seconds after the block.
+    """
+    _state.read_settings()
+    _state.start()
+    _resolver.drain(timeout)
+    theirs = trace.get_tracer_provider()
+    if isinstance(theirs, TracerProvider) and theirs not in _tap.providers:
+        _tap.providers.append(theirs)
+        theirs.add_span_processor(_tap)
+    provider = TracerProvider(DEFAULT_ON, shutdown_on_exit=False)
+    provider.add_span_processor(_tap)
+    spans: list[ReadableSpan] = []
+    _tap.lists = [*_tap.lists, spans]
+    before, _tracer.bound = _tracer.bound, _tracer.of(provider)
+    try:
+        yield spans
+    finally:
+        for action in lifecycle.on_finish:
+            action()
+        _tracer.bound = before
+        complete = _resolver.drain(timeout)
+        _tap.lists = [each for each in _tap.lists if each is not spans]
+        spans.sort(key=lambda span: span.start_time or 0)
+        _state.read_settings()
+    if not complete:
+        raise TimeoutError(f"the spans' GPU work had not ended {timeout} s after the block")

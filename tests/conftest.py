@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+from otel_gpu import _call, _log, _state
+from tests import cudasim
+from tests.support.needs import missing
+
+pytest_plugins = ["tests.support.backends", "tests.support.programs", "tests.support.receiver"]
+
+for name in list(os.environ):
+    if name.startswith(("OTEL_", "SLURM_", "OMPI_", "PMI_")) or name in (
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "TRACEPARENT",
+    ):
+        del os.environ[name]
+
+try:
+    cudasim.load()
+    NO_CUDA = None
+except cudasim.UnavailableError as error:
+    NO_CUDA = str(error)
+
+
+def pytest_report_header():
+    return f"CUDA: {NO_CUDA or ('a GPU' if cudasim.has_real_gpu() else 'the simulated runtime')}"
+
+
+def pytest_runtest_setup(item):
+    if NO_CUDA and (item.get_closest_marker("gpu") or item.get_closest_marker("simulator")):
+        missing(NO_CUDA)
+    if item.get_closest_marker("simulator") and cudasim.has_real_gpu():
+        pytest.skip("it needs the simulated runtime's controls, and this machine has a GPU")
+
+
+@pytest.fixture(autouse=True)
+def strict():
+    """Fails a test in which the library's guard hid a failure, or a span was left open."""
+    _log.failures = []
+    _log._said.clear()
+    yield
+    _state._chosen_level = None
+    _state.read_settings()
+    left_open = [call.name for call in _call._open]
+    _call.close_all_as_unfinished()
+    assert not _log.failures, _log.failures[0]
+    assert not left_open

@@ -1,0 +1,142 @@
+"""An OTLP endpoint on loopback that a test can inspect, and make misbehave."""
+
+import gzip
+import http.server
+import ssl
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
+
+from tests.support.needs import program
+
+
+class Receiver:
+    def __init__(self):
+        self.answer = 200  # or another HTTP status, or "hang"
+        self.requests = []  # path and headers
+        self.spans = []
+        self.released = threading.Event()
+        self._stops = []
+
+    @property
+    def names(self):
+        return [span.name for span in self.spans]
+
+    def _take(self, request):
+        self.spans += [
+            s for resource in request.resource_spans for scope in resource.scope_spans for s in scope.spans
+        ]
+
+    def http(self, tls=None):
+        receiver = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                receiver.requests.append((self.path, {k.lower(): v for k, v in self.headers.items()}))
+                if (answer := receiver.answer) == "hang":
+                    receiver.released.wait(120)
+                    return
+                if answer == 200 and "metrics" not in self.path:
+                    body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+                    receiver._take(ExportTraceServiceRequest.FromString(body))
+                self.send_response(answer)
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+
+            def log_message(self, *args):
+                pass
+
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*tls)
+            context.load_verify_locations(tls[0])
+            context.verify_mode = ssl.CERT_REQUIRED
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        self._stops += [server.shutdown, server.server_close]
+        return f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
+
+    def grpc(self, tls=None):
+        import grpc
+        from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
+
+        receiver = self
+
+        class Servicer(service.TraceServiceServicer):
+            def Export(self, request, context):
+                receiver.requests.append(("grpc", dict(context.invocation_metadata())))
+                if receiver.answer == "hang":
+                    receiver.released.wait(120)
+                if receiver.answer != 200:
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "not now")
+                receiver._take(request)
+                return ExportTraceServiceResponse()
+
+        server = grpc.server(ThreadPoolExecutor(8))
+        service.add_TraceServiceServicer_to_server(Servicer(), server)
+        if tls:
+            certificate, key = (path.read_bytes() for path in tls)
+            port = server.add_secure_port(
+                "127.0.0.1:0", grpc.ssl_server_credentials([(key, certificate)], certificate, True)
+            )
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        self._stops.append(lambda: server.stop(0).wait())
+        return f"http{'s' if tls else ''}://127.0.0.1:{port}"
+
+    def settings(self, protocol, tls=None):
+        """Starts serving, and gives the environment of a program that exports here."""
+        return {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": self.grpc(tls) if protocol == "grpc" else self.http(tls),
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            "OTEL_GPU_TRACE_DIR": None,
+        }
+
+    def close(self):
+        self.released.set()
+        for stop in self._stops:
+            stop()
+
+
+@pytest.fixture
+def receiver():
+    made = Receiver()
+    yield made
+    made.close()
+
+
+@pytest.fixture(params=["http/protobuf", "grpc"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A certificate for 127.0.0.1 and its key. It serves as authority, server and client."""
+    paths = [tmp_path_factory.mktemp("tls") / name for name in ("certificate.pem", "key.pem")]
+    options = [
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-days",
+        "2",
+        "-subj",
+        "/CN=test",
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+    ]
+    subprocess.run(
+        [program("openssl"), *options, "-out", paths[0], "-keyout", paths[1]], check=True, capture_output=True
+    )
+    return paths
