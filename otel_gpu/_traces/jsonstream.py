@@ -13,6 +13,7 @@ from typing import Any
 
 # A byte-order mark can stand wherever files were joined, and a crash can leave zeros at the end.
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff\0]")
+_SIMPLE_KEY = re.compile(r' ?"(\w+)":')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,12}[\s\0]*\Z")
 _decode = json.JSONDecoder().raw_decode
 
@@ -42,6 +43,8 @@ class JsonStream:
 
     def peek(self) -> str:
         """The first character of the next token, or "" at the end."""
+        if " " < (character := self._text[self._at : self._at + 1]) <= "~":
+            return character
         while not (token := _TOKEN.search(self._text, self._at)):
             if not self._read_more():
                 return ""
@@ -73,6 +76,10 @@ class JsonStream:
     def fields(self) -> Iterator[str]:
         """Walks an object. The caller consumes the value of each key."""
         for _ in self._members("{", "}"):
+            if simple := _SIMPLE_KEY.match(self._text, self._at):
+                self._at = simple.end()
+                yield simple[1]
+                continue
             if self.peek() != '"':
                 raise self._unexpected("expecting a key in double quotes")
             key = self.value()

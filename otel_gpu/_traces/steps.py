@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import struct
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from otel_gpu._traces.model import Process, Span
@@ -113,13 +114,13 @@ class _Timeline:
                 steps.append((end, index))
             else:
                 self._children[parent].append(index)
-        self._steps = [self._record(index) for _, index in sorted(steps)]
+        self._step_indices = array("q", (index for _, index in sorted(steps)))
 
     def cycles(self, rank: int) -> Iterator[Cycle]:
-        below = [self._take_subtree(step) for step in self._steps]
-        since = list(self._starts())
+        below = [self._take_subtree(step) for step in self._steps()]
+        since = array("q", self._starts())
         # What is left descends from no step, and belongs to the cycle in whose time it lies.
-        ends = [step.end for step in self._steps]
+        ends = array("q", (step.end for step in self._steps()))
         rest = [index for indices in self._children.values() for index in indices]
         taken: set[int] = set()
         for index in sorted(rest, key=lambda index: ((span := self._record(index)).start, -span.end)):
@@ -129,13 +130,16 @@ class _Timeline:
                 subtree = self._take_subtree(span, depth=2)
                 taken.update(subtree[::2])
                 below[at] += [index, 1, *subtree]
-        for step, start, spans in zip(self._steps, since, below, strict=True):
+        for step, start, spans in zip(self._steps(), since, below, strict=True):
             cycle = self._cycle(rank, step, start, spans)
             if not math.isnan(cycle.ms + (cycle.wait_ms or 0) + sum(cycle.work_ms.values())):
                 yield cycle
 
+    def _steps(self) -> Iterator[_Record]:
+        return map(self._record, self._step_indices)
+
     def _record(self, index: int) -> _Record:
-        return _Record(*_PACKED.unpack_from(self._packed, index * _PACKED.size))
+        return _Record._make(_PACKED.unpack_from(self._packed, index * _PACKED.size))
 
     def _take_subtree(self, root: _Record, depth: int = 1) -> list[int]:
         """The position and the depth of each descendant, alternating, parents first."""
@@ -146,10 +150,10 @@ class _Timeline:
 
     def _starts(self) -> Iterator[int]:
         """When each cycle starts: at the end of the step before, unless sampling left that one out."""
-        pairs = list(pairwise(self._steps))
-        stride = math.gcd(*(step.number - last.number for last, step in pairs if last.label == step.label))
-        yield from (step.start for step in self._steps[:1])
-        for last, step in pairs:
+        pairs = pairwise(self._steps())
+        stride = math.gcd(*{step.number - last.number for last, step in pairs if last.label == step.label})
+        yield from (step.start for step in islice(self._steps(), 1))
+        for last, step in pairwise(self._steps()):
             follows = last.label != step.label or step.number - last.number <= stride
             yield min(last.end, step.start) if follows else step.start
 

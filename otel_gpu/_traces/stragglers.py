@@ -47,6 +47,12 @@ class _Suspects:
 
 
 def find(steps: Steps) -> Verdict:
+    suspects, compared = _compare_waits(steps)
+    stragglers = _blame(steps, suspects) if suspects else ()
+    return Verdict(sorted(stragglers, key=lambda one: (-one.delay_ms, one.rank)), compared)
+
+
+def _compare_waits(steps: Steps) -> tuple[dict[Loop, _Suspects], set[int]]:
     waits: dict[Loop, dict[int, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     durations: dict[Loop, array[float]] = defaultdict(lambda: array("d"))
     for cycle in steps.cycles():
@@ -63,8 +69,7 @@ def find(steps: Steps) -> Verdict:
             compared.update(*shared.values())
             if (found := _suspects(shared, median(durations[loop]))).delays:
                 suspects[loop] = found
-    stragglers = _blame(steps, suspects) if suspects else ()
-    return Verdict(sorted(stragglers, key=lambda one: (-one.delay_ms, one.rank)), compared)
+    return suspects, compared
 
 
 def _suspects(waits: dict[int, dict[int, float]], step_ms: float) -> _Suspects:
@@ -91,7 +96,7 @@ def _suspects(waits: dict[int, dict[int, float]], step_ms: float) -> _Suspects:
                 and median(series) >= needed
                 and median(times) * len(times) >= floor * len(waits)
             ):
-                late[rank] = times
+                late[rank] = array("d", times)
     return _Suspects(late, contested, len(waits))
 
 

@@ -71,7 +71,7 @@ def notes(report: Report) -> Iterator[str]:
     for name, stalls in stalled.items():
         ranks = [str(stall.rank) for stall in stalls if stall.rank is not None]
         where = f" on rank{'s' * (len(ranks) > 1)} {_listed(ranks)}" if ranks else ""
-        yield f"{counted(sum(stall.count for stall in stalls), 'stall')} in {name}{where}."
+        yield f"{counted(sum(stall.count for stall in stalls), 'stall report')} in {name}{where}."
 
 
 def by_rank(rows: list[Row]) -> Iterator[ByRank]:

@@ -68,7 +68,7 @@ def test_only_finished_calls_with_a_real_time_are_timed(saved):
     assert row["gpu_ms"] == {"count": 1, "p50": 4, "p95": 4, "max": 4, "total": 4}
     assert result["stalls"] == [{"span": "a", "rank": 2, "count": 1}]
     _, out, err = cli("report", path)
-    for note in ("a GPU time: a (1 of 7)", "counted but not timed: a (1)", "1 stall in a on rank 2"):
+    for note in ("a GPU time: a (1 of 7)", "counted but not timed: a (1)", "1 stall report in a on rank 2"):
         assert note in out
     assert "1 span with an end before the start" in err
 
