@@ -68,7 +68,7 @@ def replay(requests, agents, jaeger, timeout):
 
 def count_whole_steps(jaeger, expected, keep_all):
     def ids(trace_id):
-        return sorted(one["span_id"] for one in jaeger.trace(trace_id))
+        return sorted(one["span_id"] for one in jaeger.trace(trace_id, raw=True))
 
     whole = 0
     for trace_id, sent in expected.items():

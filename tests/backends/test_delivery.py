@@ -29,7 +29,8 @@ def send_spans(collector, service, requests=20, each=250):
 
 
 def assert_has_each_once(jaeger, service, ids):
-    assert sorted(one["span_id"] for one in jaeger.spans(service, len(ids), timeout=60)) == sorted(ids)
+    found = jaeger.spans(service, len(ids), timeout=60, raw=True)
+    assert sorted(one["span_id"] for one in found) == sorted(ids)
 
 
 def wait_for_failed_export(collector):
@@ -93,6 +94,14 @@ def test_a_span_too_large_to_pass_on_is_refused_not_swallowed(stack, protocol, r
     body = request("delivery-too-large", [span("failed", {"code.stacktrace": "x" * 32 * 2**20})])
     with pytest.raises(refusal):
         send(stack, body, protocol=protocol)
+
+
+def test_a_raw_read_shows_a_span_that_was_sent_twice(stack):
+    """The checks for "once" rest on this."""
+    twice = span("work")
+    send(stack, *[request("delivery-twice", [twice])] * 2)
+    assert len(stack.spans("delivery-twice", 2, raw=True)) == 2
+    assert len(stack.jaeger.trace(twice.trace_id.hex(), raw=True)) == 2
 
 
 def test_spans_wait_while_jaeger_is_down(tmp_path):

@@ -69,7 +69,7 @@ def outcomes(stack, tmp_path_factory):
         send(second, request("gateway", last_spans("late")))
         wait_for_verdicts(second, stack.jaeger)
     return {
-        key: (sent, sorted(one["span_id"] for one in stack.jaeger.trace(sent[0].trace_id.hex())))
+        key: (sent, sorted(one["span_id"] for one in stack.jaeger.trace(sent[0].trace_id.hex(), raw=True)))
         for key, sent in traces.items()
     }
 
@@ -108,7 +108,7 @@ def test_a_share_of_ordinary_traces_is_kept_whole_and_their_late_errors_once(sta
         wait_for_verdicts(gateway, stack.jaeger)
         send(gateway, request("share", errors))
         wait_for_verdicts(gateway, stack.jaeger)
-    found = stack.spans("share", len(errors))
+    found = stack.spans("share", len(errors), raw=True)
     kept = {one["trace_id"] for one in found if one["name"] != "save"}
     assert 200 < len(kept) < 300
     whole = [one for one in roots + children if one.trace_id.hex() in kept]
@@ -123,7 +123,7 @@ def test_what_outlives_a_gateway_that_ends_before_its_verdict(stack, tmp_path, s
     root = span("step")
     with gateway_to(stack.jaeger, tmp_path, GATEWAY_DECISION_WAIT="10m") as gateway:
         send(gateway, request(service, [root, span("failed", parent=root, error=True)]))
-        stack.spans(service, 1)
+        stack.spans(service, 1, raw=True)
         gateway.stop(signum)
         gateway.start()
-        assert [one["name"] for one in stack.spans(service, len(survivors))] == survivors
+        assert [one["name"] for one in stack.spans(service, len(survivors), raw=True)] == survivors

@@ -169,18 +169,23 @@ class Collector(Server):
 
 
 class JaegerApi:
-    """Reads traces from the Jaeger at `url`."""
+    """Reads traces from the Jaeger at `url`.
+
+    Jaeger tidies what it returns: it adds warnings, and hides a span that it got twice. `raw=True` gives
+    what was stored, so a test of "exactly once" needs it, from its first read on.
+    """
 
     def __init__(self, url):
         self.url = url
 
-    def spans(self, service, count, timeout=30):
+    def spans(self, service, count, timeout=30, *, raw=False):
         """All spans of the service, by start time, once there are at least `count`."""
         search = {
             "query.service_name": service,
             "query.start_time_min": "2000-01-01T00:00:00Z",
             "query.start_time_max": "2100-01-01T00:00:00Z",
             "query.num_traces": 100_000,
+            "query.raw_traces": str(raw).lower(),
         }
 
         def read():
@@ -194,9 +199,9 @@ class JaegerApi:
         )
         return spans
 
-    def trace(self, trace_id):
+    def trace(self, trace_id, *, raw=False):
         """The spans that one trace has now, by start time."""
-        return self._read(f"traces/{trace_id}")
+        return self._read(f"traces/{trace_id}", raw_traces=str(raw).lower())
 
     def ui_trace(self, trace_id):
         """The trace as the UI gets it: `spans`, `processes` and `warnings`. Raises where the UI would."""
