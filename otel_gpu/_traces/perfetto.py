@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from otel_gpu._traces.model import Process, Span
 from otel_gpu._traces.trace import Node
 
 _Slice = tuple[int, int, Span]
+_GPU_SLACK_NS = 50_000
 
 
 def render(nodes: list[Node]) -> str:
@@ -33,7 +34,8 @@ def render(nodes: list[Node]) -> str:
         title = (process.service or "process") if position == math.inf else f"rank {position}"
         events += _metadata("process", title, pid, pid=pid)
         for track in sorted(tracks, key=lambda track: (track != "host", track)):
-            for number, lane in enumerate(_lanes(tracks[track]), 1):
+            slices = tracks[track] if track == "host" else _trimmed(tracks[track])
+            for number, lane in enumerate(_lanes(slices), 1):
                 tid += 1
                 events += _metadata("thread", track + f" ({number})" * (number > 1), tid, pid=pid, tid=tid)
                 events += (
@@ -50,10 +52,26 @@ def _metadata(kind: str, name: str, position: int, **ids: int) -> Iterator[dict[
     yield {"ph": "M", "name": f"{kind}_sort_index", **ids, "args": {"sort_index": position}}
 
 
-def _lanes(slices: list[_Slice]) -> list[list[_Slice]]:
+def _outermost_first(item: _Slice) -> tuple[int, int]:
+    return item[0], -item[1]
+
+
+def _trimmed(slices: list[_Slice]) -> Iterator[_Slice]:
+    """GPU times are placed on the host's clock one by one, so neighbours can overlap by microseconds."""
+    open_ends: list[int] = []
+    for start, end, span in sorted(slices, key=_outermost_first):
+        while open_ends and open_ends[-1] < end and open_ends[-1] <= start + _GPU_SLACK_NS:
+            start = max(start, open_ends.pop())
+        if open_ends and end - _GPU_SLACK_NS <= open_ends[-1] < end:
+            end = open_ends[-1]
+        open_ends.append(end)
+        yield start, end, span
+
+
+def _lanes(slices: Iterable[_Slice]) -> list[list[_Slice]]:
     """Perfetto drops slices that overlap on one track without nesting, so those go to further tracks."""
     lanes: list[tuple[list[_Slice], list[int]]] = []
-    for item in sorted(slices, key=lambda item: (item[0], -item[1])):
+    for item in sorted(slices, key=_outermost_first):
         start, end, _ = item
         for lane, open_ends in lanes:  # noqa: B007
             while open_ends and open_ends[-1] <= start:

@@ -162,6 +162,18 @@ def test_perfetto_gets_another_track_for_spans_that_overlap_without_nesting(show
     }
 
 
+def test_gpu_slices_that_overlap_by_microseconds_share_a_track(show, tmp_path):
+    root = span("root", gpu=10.0, more={"gpu.queue_ms": 0.0})
+    spans = [
+        span(name, parent=root, gpu=ms, more={"gpu.queue_ms": start})
+        for name, start, ms in [("a", 1.0, 4.005), ("b", 5.0, 5.01), ("other stream", 3.0, 4.0)]
+    ]
+    tracks = perfetto_tracks(show, [root, *spans[:2]], tmp_path / "trace.json")
+    assert tracks["app", "GPU"] == [("root", 0, 10), ("a", 1, 4.005), ("b", 5.005, 4.995)]
+    tracks = perfetto_tracks(show, [root, *spans], tmp_path / "trace.json")
+    assert tracks["app", "GPU (2)"] == [("other stream", 3, 4)]
+
+
 def test_a_file_that_cannot_be_written_is_an_error(show, tmp_path):
     assert show(generation(), "--perfetto", tmp_path)[::2] == (
         2,
