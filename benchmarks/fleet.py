@@ -24,7 +24,7 @@ from tests.backends.sender import request, send, span
 from tests.support.backends import CONFIG, Collector, Jaeger, clean_environment, poll
 
 SERVICE = "fleet"
-STEPS_PER_EXPORT = 5  # the SDK exports every five seconds, and a step takes one
+STEPS_PER_EXPORT = 5  # steps of a second, under OTEL_BSP_SCHEDULE_DELAY=5000
 
 
 def parse_options():
