@@ -1,0 +1,224 @@
+"""Keeps each recording to its own call, on a thread that also runs other tasks.
+
+The context says whose code runs. A hook on the thread notices when that changes, and ends one call's
+turn and begins another's. It also lets go of a call that was ended from another thread.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from contextvars import ContextVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from otel_gpu._forks import in_child
+from otel_gpu._log import own_failure
+from otel_gpu.profiling._recorders.base import Hook, SkipError, Track, is_profiled, task_root
+
+if TYPE_CHECKING:
+    from otel_gpu.profiling._capture import Capture
+
+#: The recording that the running code belongs to.
+OWNER: ContextVar[Capture | None] = ContextVar("otel_gpu.capture", default=None)
+
+_CO_COROUTINE = 0x80
+
+
+class Lane:
+    """One thread."""
+
+    def __init__(self) -> None:
+        self.stale = False  # set from any thread: one of its calls is over
+        self._tracks: dict[Capture, tuple[Track, bool]] = {}  # and whether the call runs in a task here
+        self._active: Capture | None = None
+        self._on_event: Hook | None = None
+        self._slot: str | None = None
+        self._hook: object = None  # outlives its use: the sampler must not be freed while it calls us
+        self._inside = False
+
+    def join(self, capture: Capture) -> None:
+        """The current thread runs that call from here on. A failure spoils the call, and is not raised."""
+        inside, self._inside = self._inside, True
+        try:
+            self._drop_ended()
+            frame = sys._getframe(1)
+            in_task = task_root(frame) is not None
+            self._install(capture.recorder.slot, in_task)
+            self._tracks[capture] = capture.recorder.track(frame, in_task), in_task
+            capture.lanes.add(self)
+        except Exception as error:
+            capture.fail(error)
+        finally:
+            self._inside = inside
+        self.settle()
+
+    def leave(self, capture: Capture) -> None:
+        self.settle(leaving=capture)
+
+    def in_task(self, capture: Capture) -> bool:
+        return capture in self._tracks and self._tracks[capture][1]
+
+    def settle(
+        self,
+        frame: FrameType | None = None,
+        awaiting: list[str] | None = None,
+        leaving: Capture | None = None,
+        suspended: bool = False,
+    ) -> None:
+        """Gives the turn to the context's owner. `frame` is given by the hooks, which may fire anywhere."""
+        if self._inside:
+            return
+        self._inside = True
+        try:
+            owner = None if suspended else OWNER.get()
+            active = self._active
+            if active is not None and (active is not owner or active is leaving or active.over):
+                if frame and active is owner and not self._tracks[active][0].can_interrupt():
+                    return
+                self._end_turn(active, awaiting)
+            if leaving is not None:
+                self._drop_ended()
+                self._forget(leaving)
+            if self.stale or not self._tracks or frame is None:
+                self._drop_ended()
+            if self._active is None and owner is not None and owner in self._tracks:
+                track, in_task = self._tracks[owner]
+                # The event loop's own callbacks run in a task's context too.
+                if not (in_task and frame and self._slot == "profile" and task_root(frame) is None):
+                    self._begin_turn(owner, track)
+        except Exception:
+            own_failure()
+        finally:
+            self._inside = False
+
+    def _begin_turn(self, capture: Capture, track: Track) -> None:
+        if capture.begin_turn(self):
+            try:
+                track.begin()
+                self._active, self._on_event = capture, track.on_event
+            except Exception as error:
+                capture.fail(error)
+                capture.end_turn(self)
+                self._drop_ended()
+
+    def _end_turn(self, capture: Capture, awaiting: list[str] | None) -> None:
+        self._active = self._on_event = None
+        try:
+            self._tracks[capture][0].end(awaiting)
+            if not self._intact():
+                raise SkipError("own_profiler")
+        except Exception as error:
+            capture.fail(error)
+        capture.end_turn(self)
+
+    def _forget(self, capture: Capture) -> None:
+        self._tracks.pop(capture, None)
+        capture.lanes.discard(self)
+
+    def _drop_ended(self) -> None:
+        self.stale = False
+        displaced = not self._intact()
+        for capture in list(self._tracks):
+            if displaced:
+                capture.fail(SkipError("own_profiler"))
+            if capture.over:
+                if capture is self._active:
+                    self._end_turn(capture, None)
+                self._forget(capture)
+        if not self._tracks:
+            self._uninstall()
+
+    def _intact(self) -> bool:
+        return self._slot is None or self._hook is (
+            sys.gettrace() if self._slot == "trace" else sys.getprofile()
+        )
+
+    def _install(self, slot: str, in_task: bool) -> None:
+        if self._slot is not None:
+            if slot != self._slot:
+                raise SkipError("busy")
+            return
+        if self._active is None and is_profiled():
+            raise SkipError("own_profiler")
+        if slot == "trace":
+            if sys.gettrace() is not None:  # a debugger, or coverage
+                if in_task:
+                    raise SkipError("own_profiler")
+                return
+            self._hook = hook = self._on_call
+            sys.settrace(hook)
+        elif slot == "profile":
+            self._hook = self._on_profile
+            sys.setprofile(self._hook)
+        else:
+            from pyinstrument.low_level.stat_profile import setstatprofile
+
+            from otel_gpu.profiling._recorders.samples import INTERVAL
+
+            # Its Profiler class would make the program's own raise an error, and can't follow a generator.
+            setstatprofile(_on_sample, INTERVAL, OWNER, "walltime")  # type: ignore[arg-type]
+            self._hook = sys.getprofile()
+        self._slot = slot
+
+    def _uninstall(self) -> None:
+        if self._slot is not None and self._intact():
+            (sys.settrace if self._slot == "trace" else sys.setprofile)(None)
+        self._slot = None
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
+        if OWNER.get() is not self._active or self.stale:
+            self.settle(frame)
+
+    def _on_profile(self, frame: FrameType, event: str, arg: Any) -> None:
+        try:
+            if OWNER.get() is not self._active or self.stale:
+                self.settle(frame)
+            if self._on_event is not None:
+                self._on_event(frame, event, arg)
+            if (
+                event == "return"
+                and frame.f_code.co_flags & _CO_COROUTINE
+                and (active := self._active) is not None
+                and not ((caller := frame.f_back) and caller.f_code.co_flags & _CO_COROUTINE)
+                and self.in_task(active)
+                and task_root(caller) is None
+            ):
+                self.settle(suspended=True)  # an event loop that is written in C would give no other sign
+        except Exception:
+            own_failure()
+
+    def on_sample(self, frame: FrameType, event: str, arg: Any) -> None:
+        try:
+            if event == "context_changed":
+                self.settle(frame, arg[2])
+            elif not self._inside:
+                if self.stale:
+                    self.settle(frame)
+                if self._on_event is not None:
+                    self._on_event(frame, event, arg)
+        except Exception:
+            own_failure()
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.lane = Lane()
+
+
+here = _Here()
+
+
+def _on_sample(frame: FrameType, event: str, arg: Any) -> None:
+    here.lane.on_sample(frame, event, arg)
+
+
+@in_child
+def _start_afresh() -> None:
+    lane = here.lane
+    lane._inside = True
+    if lane._active is not None and lane._active.recorder.slot == "trace":
+        lane._active.recorder.discard()
+    lane._uninstall()
+    here.lane = Lane()
+    OWNER.set(None)

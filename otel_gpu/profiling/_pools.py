@@ -1,0 +1,67 @@
+"""Follows a task's work into thread pools, where web frameworks run their plain `def` handlers."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from otel_gpu._forks import in_child
+from otel_gpu.profiling._lanes import OWNER, here
+from otel_gpu.profiling._patches import Patch
+
+if TYPE_CHECKING:
+    from otel_gpu.profiling._capture import Capture
+
+_patches: dict[str, Patch] = {}
+in_child(_patches.clear)
+
+
+def follow() -> None:
+    """Wraps the pools that the program has imported by now."""
+    if "anyio" not in _patches and hasattr(module := sys.modules.get("anyio.to_thread"), "run_sync"):
+        _patches["anyio"] = Patch(module, "run_sync", _run_sync)
+    pool = getattr(sys.modules.get("concurrent.futures.thread"), "ThreadPoolExecutor", None)
+    if "futures" not in _patches and pool is not None:
+        _patches["futures"] = Patch(pool, "submit", _submit)
+
+
+def unfollow() -> None:
+    while _patches:
+        _patches.popitem()[1].undo()
+
+
+def _run_sync(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def run_sync(func: Any, *args: Any, **kwargs: Any) -> Any:
+        return await original(_followed(func), *args, **kwargs)
+
+    return run_sync
+
+
+def _submit(original: Callable[..., Any]) -> Callable[..., Any]:
+    def submit(pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may send the function to another interpreter.
+        plain = type(pool).__module__ == "concurrent.futures.thread"
+        return original(pool, _followed(fn) if plain else fn, *args, **kwargs)
+
+    return submit
+
+
+def _followed(function: Any) -> Any:
+    capture = OWNER.get()
+    if capture is None or capture.over or not here.lane.in_task(capture):
+        return function
+    return functools.partial(_run, capture, function)
+
+
+def _run(capture: Capture, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if capture.over:
+        return function(*args, **kwargs)
+    token = OWNER.set(capture)
+    here.lane.join(capture)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        here.lane.leave(capture)
+        OWNER.reset(token)

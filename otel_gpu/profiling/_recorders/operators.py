@@ -1,0 +1,243 @@
+"""PyTorch's profiler: operators and kernels, under the names of our spans.
+
+It belongs to one thread and can't pause, so each turn is a run of its own, and the runs are joined.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from otel_gpu import _call, _cuda
+from otel_gpu._cuda import runtime
+from otel_gpu._forks import in_child
+from otel_gpu._log import own_failure, warn_once
+from otel_gpu.profiling._model import Row
+from otel_gpu.profiling._patches import Patch
+from otel_gpu.profiling._recorders import kineto
+from otel_gpu.profiling._recorders.base import Recorder, SkipError, Track
+
+_MAX_TURNS = 500
+_HANDOVER = 1.0  # seconds that a pool's thread waits for the turn that sent it to end
+
+_claim = threading.Lock()  # held by the one call that is recorded
+_running = threading.Lock()  # held during a turn
+
+
+def _torch() -> Any:
+    return sys.modules.get("torch")
+
+
+def _program_profiles() -> bool:
+    profiler = _torch().autograd.profiler
+    # A scheduled profiler that waits or warms up is not enabled, but its steps are being counted.
+    steps = getattr(profiler.KinetoStepTracker, "_step_dict", ())
+    return profiler._is_profiler_enabled or _torch().autograd._profiler_enabled() or "ProfilerStep" in steps
+
+
+def _streams() -> Iterator[Any]:
+    """This thread's current stream on each device that spans have measured."""
+    for index in list(_cuda.devices):
+        with runtime.querying(index):
+            yield _torch().cuda.current_stream(index)
+
+
+def _capturing() -> bool:
+    return any([runtime.is_capturing(stream.cuda_stream) for stream in _streams()])  # noqa: C419 (to the end)
+
+
+class _Turns(Track):
+    def __init__(self, recorder: Operators, patience: float) -> None:
+        self._recorder, self._patience = recorder, patience
+        self._profile: Any = None
+        self._patches: list[Patch] = []
+        self._ranges: set[Any] = set()
+        self._labels: dict[_call.Call, Any] = {}
+
+    def begin(self) -> None:
+        recorder = self._recorder
+        if len(recorder.runs) >= _MAX_TURNS or not _running.acquire(timeout=self._patience):
+            recorder.partial = True
+            return
+        try:
+            self._start()
+        finally:
+            if self._profile is None:
+                _running.release()
+        chain, call = [], _call.current()
+        while call is not None and call is not recorder.call:
+            chain.append(call)
+            call = call.parent
+        for call in reversed([*chain, recorder.call]):
+            if call in recorder.labels:
+                self.open_label(call)
+
+    def _start(self) -> None:
+        torch = _torch()
+        profiler = torch.autograd.profiler
+        if _program_profiles():
+            raise SkipError("own_profiler")
+        if _capturing():
+            raise SkipError("busy")
+        # Without CUPTI, asking for CUDA would put two events around every operator.
+        kernels = torch.cuda.is_initialized() and (
+            profiler.ProfilerActivity.CUDA in torch.autograd._supported_activities()
+        )
+        profile = profiler.profile(use_kineto=True, use_device="cuda" if kernels else None)
+        try:
+            profile.__enter__()
+        except RuntimeError as error:
+            profiler._run_on_profiler_stop()
+            warn_once("torch profiler", "PyTorch's profiler did not start: %s", str(error))
+            raise SkipError("unavailable") from None
+        profile.use_device = None  # or its exit would wait for a whole device, and perhaps make a context
+        self._profile, self._kernels, self._thread = profile, kernels, threading.get_ident()
+        self._recorder.turn = self
+        self._patches = [
+            Patch(profiler, "_prepare_profiler", self._giving_way),
+            Patch(profiler.record_function, "__enter__", self._noting_ranges),
+        ]
+
+    def _giving_way(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def prepare(*args: Any, **kwargs: Any) -> Any:
+            """The program starts a profiler of its own."""
+            try:
+                self._recorder.spoiled = "own_profiler"
+                if self.is_here():
+                    self.end(None)
+                elif self._profile is not None:
+                    self._recorder.interrupt()
+                    if _running.acquire(timeout=Operators.max_seconds):
+                        _running.release()
+            except Exception:
+                own_failure()
+            return original(*args, **kwargs)
+
+        return prepare
+
+    def _noting_ranges(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def enter(block: Any) -> Any:
+            if not _cuda.compiling() and self.is_here():
+                self._ranges.add(block)
+            return original(block)
+
+        return enter
+
+    def is_here(self) -> bool:
+        return self._profile is not None and self._thread == threading.get_ident()
+
+    def open_label(self, call: _call.Call) -> None:
+        if call not in self._labels:
+            label = self._recorder.labels[call]
+            self._labels[call] = _torch().autograd._record_function_with_args_enter(label)
+
+    def close_label(self, call: _call.Call) -> None:
+        if (label := self._labels.pop(call, None)) is not None:
+            _torch().autograd._record_function_with_args_exit(label)
+
+    def can_interrupt(self) -> bool:
+        return self._profile is None or (_torch()._C._current_graph_task_id() == -1 and not _capturing())
+
+    def end(self, awaiting: list[str] | None) -> None:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        try:
+            # A range that stayed open, across an `await`, would later write its end into this run's freed memory.
+            for block in self._ranges:
+                if block.record is not None:
+                    with _torch()._C.DisableTorchFunction(), _torch()._C._DisableTorchDispatch():
+                        _torch().ops.profiler._record_function_exit._RecordFunction(block.record)
+            for call in reversed(list(self._labels)):
+                self.close_label(call)
+            with contextlib.suppress(RuntimeError):  # the program will hear of a device's error itself
+                if self._kernels and not _capturing():
+                    for stream in _streams():
+                        stream.synchronize()
+        finally:
+            self._ranges.clear()
+            for patch in self._patches:
+                patch.undo()
+            try:
+                profile.__exit__(None, None, None)
+                self._recorder.runs.append(profile)
+            finally:
+                _running.release()
+
+
+class _Label:
+    def __init__(self, recorder: Operators, call: _call.Call) -> None:
+        self._recorder, self._call = recorder, call
+
+    def resume(self) -> None:
+        if (turn := self._recorder.turn) is not None and turn.is_here():
+            turn.open_label(self._call)
+
+    def pause(self) -> None:
+        if (turn := self._recorder.turn) is not None and turn.is_here():
+            turn.close_label(self._call)
+
+    close = pause
+
+
+class Operators(Recorder):
+    max_seconds = 10
+    max_held = 8
+
+    def __init__(self, call: _call.Call) -> None:
+        if not hasattr(_torch(), "profiler"):  # importing it would cost a process that does not use it
+            raise SkipError("unavailable")
+        if not _claim.acquire(blocking=False):
+            raise SkipError("busy")
+        self.call = call
+        self.runs: list[Any] = []
+        self.turn: _Turns | None = None
+        # Labels are numbered, since PyTorch does not escape names in its trace.
+        self.labels = {call: f"{kineto.LABEL}0"}
+        self._in_task = False
+
+    def track(self, frame: FrameType, in_task: bool) -> Track:
+        self._in_task |= in_task
+        return _Turns(self, _HANDOVER if self._in_task and not in_task else 0)
+
+    def label(self, call: _call.Call) -> _Label | None:
+        if self.turn is None or not self.turn.is_here():
+            return None
+        self.labels[call] = f"{kineto.LABEL}{len(self.labels)}"
+        self.turn.open_label(call)
+        return _Label(self, call)
+
+    def release(self) -> None:
+        self.turn = None
+        _claim.release()
+
+    def render(self) -> tuple[list[Row], bytes]:
+        names = {label: call.name for call, label in self.labels.items()}
+        traces = []
+        with tempfile.TemporaryDirectory(prefix="otel_gpu-") as scratch:
+            while self.runs:
+                self.runs.pop(0).export_chrome_trace(path := os.path.join(scratch, "trace.json"))
+                traces.append(kineto.load(path))
+        trace = kineto.join(traces, names)
+        return kineto.rows(trace["traceEvents"], Counter(names.values())), kineto.dump(trace)
+
+
+@in_child
+def _abandon() -> None:
+    """A child inherits a running profiler, which it can't stop without CUDA. It must at least not grow."""
+    global _claim, _running
+    if _running.locked() and _torch().autograd._profiler_enabled():
+        _torch().autograd._enable_record_function(False)
+    if _running.locked():
+        _torch().autograd.profiler._run_on_profiler_stop()
+    _claim, _running = threading.Lock(), threading.Lock()
+
+
+RECORDER = Operators

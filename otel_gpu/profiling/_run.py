@@ -1,0 +1,180 @@
+"""A session as one process takes part in it: which calls it profiles, and writing their reports."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from otel_gpu._log import own_failure, warn_once
+from otel_gpu._settings import parse_ranks
+from otel_gpu.profiling import _recorders
+from otel_gpu.profiling._capture import Capture
+from otel_gpu.profiling._folder import Folder
+from otel_gpu.profiling._lanes import OWNER
+from otel_gpu.profiling._model import INSTALL, Plan
+from otel_gpu.profiling._recorders.base import Recorder, SkipError
+from otel_gpu.profiling._request import REQUEST, Request
+
+if TYPE_CHECKING:
+    from otel_gpu._call import Call
+    from otel_gpu._rank import Rank
+    from otel_gpu._state import Observation
+
+
+class Run:
+    def __init__(self, folder: Folder, plan: Plan, later: Callable[[Callable[[], None]], None]) -> None:
+        self.folder, self.plan = folder, plan
+        self.recording: set[Capture] = set()
+        self._later = later
+        self._deadline = time.monotonic() + min(plan.started + plan.duration - time.time(), plan.duration)
+        self._ranks = parse_ranks(plan.ranks or "all")
+        self._pattern = re.compile("|".join(map(fnmatch.translate, plan.spans)))
+        self._held: set[Capture] = set()  # in memory
+        self._unclaimed: set[Capture] = set()  # these will need a slot
+        self._slots_taken = 0
+        self._process = secrets.token_hex(8)
+        self._new_skips: deque[str] = deque()  # callers only append, so that they take no lock
+        self._skipped: dict[str, int] = {}
+        self._saving = threading.Lock()
+        self._writable = False
+        self._recorder: type[Recorder] | None = None
+        try:
+            self._recorder = _recorders.load(plan.profiler)
+        except ImportError as error:
+            warn_once(plan.profiler, "can't profile with %s (%s): %s", plan.profiler, str(error), INSTALL)
+        self.save()
+        self.began_ns = time.time_ns()
+
+    # On the callers' threads
+
+    def wants(self, name: str, rank: Rank | None) -> bool:
+        number = rank.rank if rank else 0
+        return (
+            self._matches(name)
+            and (self._ranks is None or any(number in listed for listed in self._ranks))
+            and self._slots_taken + len(self._unclaimed) < self.plan.max_reports
+            and time.monotonic() < self._deadline
+        )
+
+    def _matches(self, name: str) -> bool:
+        return name in self.plan.spans or self._pattern.match(name) is not None
+
+    def offer(self, call: Call) -> Observation | None:
+        try:
+            if (owner := OWNER.get()) is not None and not owner.over:
+                return owner.recorder.label(call)
+            if not self.wants(call.name, call.rank):
+                return None
+            # A span that was open before the session can't be profiled, so those inside it are the outermost.
+            above = call.parent
+            while above is not None and above.start_ns >= self.began_ns:
+                if self._matches(above.name):
+                    return None
+                above = above.parent
+            return self._profile(call)
+        except SkipError as skip:
+            return _Skipped(self, skip.reason)
+        except Exception:
+            own_failure()
+            return None
+
+    def _profile(self, call: Call) -> Observation:
+        if self._recorder is None:
+            return _Skipped(self, "unavailable")
+        if not self._writable:
+            return _Skipped(self, "write_failed")
+        if len(self._held) >= self._recorder.max_held:
+            return _Skipped(self, "backlog")
+        capture = Capture(self, call, self._recorder(call))
+        for captures in (self._held, self._unclaimed, self.recording):
+            captures.add(capture)
+        capture.resume()
+        return capture
+
+    def skip(self, reason: str, request: Request | None) -> None:
+        if not (request and request.is_own_page):
+            self._new_skips.append(reason)
+
+    def deliver(self, capture: Capture) -> None:
+        self.recording.discard(capture)
+        if capture.recorder.spoiled or capture.report is None:
+            self._unclaimed.discard(capture)
+        self._later(lambda: self._write(capture))
+
+    # On our threads
+
+    def tend(self) -> None:
+        for capture in list(self.recording):
+            if time.monotonic() > capture.deadline:
+                capture.finish()
+        self._slots_taken = max(self.folder.slots_taken(self.plan, self._slots_taken), self._slots_taken)
+        self.save()
+
+    def is_idle(self) -> bool:
+        return not self._held and not self._new_skips
+
+    def save(self) -> None:
+        """Writes the skipped calls, which also shows whether the folder can be written."""
+        with self._saving:
+            if self._writable and not self._new_skips:
+                return
+            for _ in range(len(self._new_skips)):
+                reason = self._new_skips.popleft()
+                self._skipped[reason] = self._skipped.get(reason, 0) + 1
+            try:
+                self.folder.write_skips(self.plan, self._process, self._skipped)
+                self._writable = True
+            except OSError as error:
+                self._writable = False
+                self._complain(error)
+
+    def _write(self, capture: Capture) -> None:
+        report, recorder = capture.report, capture.recorder
+        try:
+            if recorder.spoiled:
+                self.skip(recorder.spoiled, capture.request)
+            elif report is not None:
+                slot = self.folder.take_slot(self.plan, self._slots_taken)
+                self._unclaimed.discard(capture)
+                self._slots_taken = max(self._slots_taken, slot or self.plan.max_reports)
+                if slot is None:
+                    self.skip("full", None)
+                else:
+                    self.folder.write_report(report, *recorder.render())
+        except OSError as error:
+            self._writable = False
+            self.skip("write_failed", None)
+            self._complain(error)
+        except Exception:
+            self.skip("error", None)
+            own_failure()
+        finally:
+            recorder.discard()
+            capture.recorder = Recorder(capture.call)  # contexts may keep the capture for long
+            self._unclaimed.discard(capture)
+            self._held.discard(capture)
+        self._later(self.save)
+
+    def _complain(self, error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):  # which only means that the session was cleared
+            reason = error.strerror or str(error)
+            warn_once(("profile", reason), "can't write profiles to %s: %s", self.folder.path, reason)
+
+
+class _Skipped:
+    """Counted at the end, when it is known whether the request was for the profiling page."""
+
+    def __init__(self, run: Run, reason: str) -> None:
+        self._run, self._reason, self._request = run, reason, REQUEST.get()
+
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+
+    def close(self) -> None:
+        self._run.skip(self._reason, self._request)
