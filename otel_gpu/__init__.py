@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from otel_gpu import _state
+from otel_gpu import _settings, _state
 from otel_gpu._setup import lifecycle as _lifecycle
 from otel_gpu._setup.configure import carry_on_in_child as _carry_on_in_child
 from otel_gpu._setup.configure import configure
@@ -18,10 +18,18 @@ from otel_gpu._version import __version__
 
 __all__ = ["__version__", "configure", "flush", "set_level", "shutdown", "span"]
 
+
+def _follow_profiling() -> None:
+    if _settings.PROFILE_DIR.read() is not None:
+        from otel_gpu.profiling import _follow
+
+        _follow.start()
+
+
 # The span code imports none of its neighbours. They are plugged in here.
 _state.start = _lifecycle.start
 _state.on_provider = _lifecycle.on_provider
-_lifecycle.on_start.append(_carry_on_in_child)
+_lifecycle.on_start += [_carry_on_in_child, _follow_profiling]
 
 if TYPE_CHECKING:
     from otel_gpu import testing as testing

@@ -192,8 +192,11 @@ class Call:
         except Exception:
             own_failure()
         self.handle._call = self._observation = self._paused = None
-        if self.measured or self.always_followed or _stalls.watched:
-            _resolver.submit_call(self)
+        try:
+            if self.measured or self.always_followed or _stalls.watched:
+                _resolver.submit_call(self)
+        except Exception:
+            own_failure()
 
     def pause(self) -> None:
         """A generator yields: it, and the blocks that are open inside it, stop measuring and being current."""

@@ -27,11 +27,7 @@ class Destination:
     problem: str | None = None
 
     def __str__(self) -> str:
-        return f"{without_secrets(self.url)} ({'gRPC' if self.is_grpc else 'HTTP'})"
-
-
-def without_secrets(url: str) -> str:
-    return re.sub(r"\?.*", "?***", re.sub(r"(^|//)[^/]*@", r"\1***@", url))
+        return f"{standard.without_secrets(self.url)} ({'gRPC' if self.is_grpc else 'HTTP'})"
 
 
 def destination(signal: Signal) -> Destination:
@@ -47,7 +43,7 @@ def destination(signal: Signal) -> Destination:
         plain = local and not standard.otlp(signal, "CERTIFICATE").read() if insecure is None else insecure
         parts = parts._replace(scheme="http" if plain else "https")
         if insecure is None:
-            guess = without_secrets(parts.geturl())
+            guess = standard.without_secrets(parts.geturl())
             problem = f"{variable.name} has no scheme, so {guess} is used: begin it with http:// or https://"
             warn_once(problem, "%s.", problem)
     if not is_grpc and signal.upper() not in variable.name:
@@ -78,6 +74,8 @@ def exporter(to: Destination, timeout: float | None = None) -> Any:
             options["credentials"] = library.ssl_channel_credentials(
                 *(f and Path(f).read_bytes() for f in files)
             )
+    elif authority := setting("CERTIFICATE"):
+        options["session"] = _session_trusting(authority)
     made = (module.OTLPSpanExporter if to.signal == "traces" else module.OTLPMetricExporter)(
         to.url, **options
     )
@@ -89,6 +87,14 @@ def exporter(to: Destination, timeout: float | None = None) -> Any:
         ):
             logging.getLogger(name).filters.insert(0, _complaints)
     return made
+
+
+def _session_trusting(authority: str) -> Any:
+    """By itself, requests prefers REQUESTS_CA_BUNDLE to the file that the SDK gives it."""
+    session = importlib.import_module("requests").Session()
+    merge = session.merge_environment_settings
+    session.merge_environment_settings = lambda *args: merge(*args) | {"verify": authority}
+    return session
 
 
 class _Complaints(threading.local):

@@ -29,6 +29,10 @@ def plug_in(group: str, name: str) -> Any:
     return next((each for each in entry_points(group=group) if each.name.lower() == name), None)
 
 
+def without_secrets(url: str) -> str:
+    return re.sub(r"\?.*", "?***", re.sub(r"(^|//)[^/]*@", r"\1***@", url))
+
+
 def _is_url(text: str) -> bool:
     url = urlsplit(text if "://" in text else "http://" + text)
     return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and " " not in text

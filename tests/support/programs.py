@@ -93,7 +93,7 @@ class Programs:
         return process
 
     def start(self, code, **settings):
-        return self.launch(self.write(code), **settings)
+        return self.launch(self.write(code, f"program{len(self.started) or ''}.py"), **settings)
 
     def finish(self, process, status=0, timeout=240, failures=0):
         out, err = process.communicate(timeout=timeout)

@@ -123,19 +123,8 @@ def protocol(request):
 def certificate(tmp_path_factory):
     """A certificate for 127.0.0.1 and its key. It serves as authority, server and client."""
     paths = [tmp_path_factory.mktemp("tls") / name for name in ("certificate.pem", "key.pem")]
-    options = [
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-days",
-        "2",
-        "-subj",
-        "/CN=test",
-        "-addext",
-        "subjectAltName=IP:127.0.0.1",
-    ]
+    options = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=test"]
+    options += ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run(
         [program("openssl"), *options, "-out", paths[0], "-keyout", paths[1]], check=True, capture_output=True
     )

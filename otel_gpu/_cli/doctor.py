@@ -1,0 +1,137 @@
+"""`otel-gpu doctor`: the settings in force, what torch sees, and whether a span arrives."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import platform
+import re
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from otel_gpu import __version__, _rank, _settings
+from otel_gpu._log import logger, printable
+from otel_gpu._setup import standard
+from otel_gpu._variables import Variable
+
+_UNSET_MEANS = {"OTEL_GPU_RANKS": "all", "OTEL_GPU_DURATION_BUCKETS": "50 µs to 7 min"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none: run it in the environment of the program."""
+
+
+class _Problems(logging.Handler):
+    """Whatever `configure()` would warn of is a problem."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.found: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.found.append(record.getMessage().removeprefix("otel_gpu: "))
+
+
+def run(args: argparse.Namespace) -> int:
+    logger.addHandler(problems := _Problems())
+    ours = [_row(variable) for variable in _settings.VARIABLES]
+    _section("Settings", [_row(each) for each in standard.VARIABLES.values() if _worth_showing(each)] + ours)
+    _section("Environment", list(_environment(problems.found)))
+    with standard.tidied():
+        _section("Export", list(_export(problems.found)))
+    if not problems.found:
+        print("No problems found.")
+        return 0
+    print("Problems", *(f"  - {printable(problem)}" for problem in problems.found), sep="\n")
+    return 1
+
+
+def _section(title: str, rows: list[tuple[str, ...]]) -> None:
+    widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
+    print(title)
+    for row in rows:
+        cells = [printable(cell).ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print("  " + "  ".join(cells).rstrip())
+    print(flush=True)
+
+
+def _worth_showing(variable: Variable[Any]) -> bool:
+    return bool(variable.text()) or variable is standard.SAMPLER
+
+
+def _row(variable: Variable[Any]) -> tuple[str, ...]:
+    value = variable.read()
+    if variable.problem() or not variable.text():
+        shown = _UNSET_MEANS.get(variable.name) or ("unset" if value is None else str(value).lower())
+        return (
+            variable.name,
+            shown,
+            "default (the environment's is invalid)" if variable.text() else "default",
+        )
+    shown = variable.text()
+    if variable.secret:
+        shown = re.sub(r"=[^,]*", "=***", shown) if variable.name.endswith("HEADERS") else "***"
+    return (
+        variable.name,
+        standard.without_secrets(shown) if "ENDPOINT" in variable.name else shown,
+        "environment",
+    )
+
+
+def _environment(problems: list[str]) -> Iterator[tuple[str, ...]]:
+    sdk = version("opentelemetry-sdk")
+    yield "otel_gpu", f"{__version__}, on Python {platform.python_version()} with OpenTelemetry SDK {sdk}"
+    if (rank := _rank.current()) is not None:
+        yield "rank", f"{rank.rank} of {rank.world_size or 'an unknown number'}"
+    try:
+        import torch
+
+        cuda = torch.version.cuda
+        yield "torch", f"{torch.__version__}, " + (f"built for CUDA {cuda}" if cuda else "built without CUDA")
+        if cuda is None or not torch.cuda.is_available():
+            yield "CUDA", "no device, so spans will have no GPU time or memory"
+            return
+        for index in range(torch.cuda.device_count()):
+            device = torch.cuda.get_device_properties(index)
+            yield f"cuda:{index}", f"{device.name}, {device.total_memory / 2**30:.0f} GiB"
+    except Exception as error:
+        problems.append(f"torch does not work here: {error}")
+
+
+def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:
+    from otel_gpu._setup import diagnosis, meters, otlp, traces
+
+    if _settings.SDK_DISABLED.read():
+        problems.append("OTEL_SDK_DISABLED switches all tracing off. Unset it to get spans.")
+        yield "traces", "off"
+        return
+    if "traceidratio" in standard.SAMPLER.read():
+        standard.SAMPLER_RATIO.read()
+    names, folder = traces.exporter_names(), _settings.TRACE_DIR.read()
+    for name in names:
+        if name == "otlp":
+            to = otlp.destination("traces")
+            trouble = diagnosis.trouble_sending(diagnosis.test_span(), to)
+            problems += [trouble] if trouble else []
+            yield "traces", f"{to}: a test span {'did not arrive' if trouble else 'was accepted'}"
+        else:
+            yield "traces", f"{name}: not tested"
+    if folder is not None:
+        try:
+            existing = next(path for path in (Path(folder), *Path(folder).parents) if path.exists())
+            tempfile.TemporaryFile(dir=existing).close()
+            yield "traces", f"{folder}: writable"
+        except OSError as error:
+            problems.append(
+                f"{folder} can't be written ({error.strerror}). Correct {_settings.TRACE_DIR.name}."
+            )
+            yield "traces", f"{folder}: not writable"
+    elif not names:
+        yield "traces", "off"
+    metrics = [
+        str(otlp.destination("metrics")) if name == "otlp" else name for name in meters.exporter_names()
+    ]
+    yield "metrics", f"{', '.join(metrics)}: not tested" if metrics else "off"
