@@ -129,6 +129,8 @@ def _show(folder: Folder, args: argparse.Namespace) -> Iterator[str]:
         if args.sort not in keys:
             raise ValueError(f"this report has no {args.sort} column, only {', '.join(keys)}")
         rows.sort(key=lambda row: getattr(row, keys[args.sort]) or 0, reverse=True)
+    minor = set() if args.sort else say.minor(report, rows)
+    shown = [row for row in rows if row not in minor][:_ROWS]
     facts = {
         "span": report.span,
         "duration": report.duration_ms is not None and duration(report.duration_ms),
@@ -143,9 +145,9 @@ def _show(folder: Folder, args: argparse.Namespace) -> Iterator[str]:
     yield ""
     if rows:
         head = [*map(str.lower, columns), "name", "kind" if report.profiler == "torch" else "where"]
-        body = [[*(say.cell(r, key) for key in columns.values()), r.name, say.place(r)] for r in rows[:_ROWS]]
+        body = [[*(say.cell(r, key) for key in columns.values()), r.name, say.place(r)] for r in shown]
         yield from table([head, *body], left=(len(columns), len(columns) + 1))
-        yield from [f"and {len(rows) - _ROWS:,} more, on the page"] * (len(rows) > _ROWS)
+        yield from [f"and {len(rows) - len(shown):,} more, on the page"] * (len(rows) > len(shown))
         yield ""
     yield from say.caveats(report, rows)
 

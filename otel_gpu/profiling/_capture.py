@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from otel_gpu._log import own_failure
 from otel_gpu.profiling._lanes import OWNER, Lane, here
 from otel_gpu.profiling._model import Report
-from otel_gpu.profiling._recorders.base import Recorder, SkipError
+from otel_gpu.profiling._recorders.base import Recorder, SkipError, name_of
 from otel_gpu.profiling._request import REQUEST
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Capture:
             profiler=plan.profiler,
             started=call.start_ns / 1e9,
             duration_ms=(call.end_ns - call.start_ns) / 1e6 if call.end_ns else None,
-            span=call.name,
+            span=name_of(call),
             trace_id=f"{ids.trace_id:032x}" if exported else None,
             span_id=f"{ids.span_id:016x}" if exported and not call.muted else None,
             rank=call.rank.rank if call.rank else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from otel_gpu import _state
@@ -70,6 +71,7 @@ class _Follower:
             _pools.follow()
             run.tend()
             _state.observer = run.offer
+            run.began_ns = min(run.began_ns, time.time_ns())
         elif not any(each.recording for each in self.runs):
             _pools.unfollow()
         for each in self.runs:

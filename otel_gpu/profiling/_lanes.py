@@ -6,6 +6,7 @@ turn and begins another's. It also lets go of a call that was ended from another
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from contextvars import ContextVar
@@ -45,7 +46,8 @@ class Lane:
             frame = sys._getframe(1)
             in_task = task_root(frame) is not None
             self._install(capture.recorder.slot, in_task)
-            self._tracks[capture] = capture.recorder.track(frame, in_task), in_task
+            if capture is not self._active:
+                self._tracks[capture] = capture.recorder.track(frame, in_task), in_task
             capture.lanes.add(self)
         except Exception as error:
             capture.fail(error)
@@ -74,8 +76,8 @@ class Lane:
             owner = None if suspended else OWNER.get()
             active = self._active
             if active is not None and (active is not owner or active is leaving or active.over):
-                if frame and active is owner and not self._tracks[active][0].can_interrupt():
-                    return
+                if not self._tracks[active][0].can_end():
+                    return  # the hook tries again
                 self._end_turn(active, awaiting)
             if leaving is not None:
                 self._drop_ended()
@@ -124,6 +126,9 @@ class Lane:
                 capture.fail(SkipError("own_profiler"))
             if capture.over:
                 if capture is self._active:
+                    if not displaced and not self._tracks[capture][0].can_end():
+                        self.stale = True
+                        continue
                     self._end_turn(capture, None)
                 self._forget(capture)
         if not self._tracks:
@@ -141,6 +146,8 @@ class Lane:
             return
         if self._active is None and is_profiled():
             raise SkipError("own_profiler")
+        if "torch._C._dynamo.eval_frame" in sys.modules:
+            _hide_from_dynamo()
         if slot == "trace":
             if sys.gettrace() is not None:  # a debugger, or coverage
                 if in_task:
@@ -211,6 +218,18 @@ here = _Here()
 
 def _on_sample(frame: FrameType, event: str, arg: Any) -> None:
     here.lane.on_sample(frame, event, arg)
+
+
+@functools.cache
+def _hide_from_dynamo() -> None:
+    """The hooks also fire between the graphs of compiled code, where Dynamo would compile them and their callees."""
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    for hook in (Lane._on_call, Lane._on_profile, _on_sample):
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+        elif hasattr(frames, "skip_code"):
+            frames.skip_code(hook.__code__)
 
 
 @in_child

@@ -50,6 +50,7 @@ def _begin(request: Request, headers: Mapping[str, str]) -> _call.Call | None:
 def _end(call: _call.Call | None, request: Request, error: BaseException | None) -> None:
     if call is not None:
         call.muted |= request.is_own_page
+        call.name = "request"  # for the metrics, whose few places for names paths would use up
         call.leave(error)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -19,12 +20,13 @@ in_child(_patches.clear)
 
 
 def follow() -> None:
-    """Wraps the pools that the program has imported by now."""
     if "anyio" not in _patches and hasattr(module := sys.modules.get("anyio.to_thread"), "run_sync"):
         _patches["anyio"] = Patch(module, "run_sync", _run_sync)
-    pool = getattr(sys.modules.get("concurrent.futures.thread"), "ThreadPoolExecutor", None)
-    if "futures" not in _patches and pool is not None:
-        _patches["futures"] = Patch(pool, "submit", _submit)
+    if "futures" not in _patches:
+        with contextlib.suppress(RuntimeError):  # it can't be imported while Python exits
+            from concurrent.futures import ThreadPoolExecutor
+
+            _patches["futures"] = Patch(ThreadPoolExecutor, "submit", _submit)
 
 
 def unfollow() -> None:

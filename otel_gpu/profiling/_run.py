@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 import re
 import secrets
 import threading
@@ -31,6 +32,8 @@ class Run:
     def __init__(self, folder: Folder, plan: Plan, later: Callable[[Callable[[], None]], None]) -> None:
         self.folder, self.plan = folder, plan
         self.recording: set[Capture] = set()
+        #: Spans that opened after this moment have been offered.
+        self.began_ns = math.inf
         self._later = later
         self._deadline = time.monotonic() + min(plan.started + plan.duration - time.time(), plan.duration)
         self._ranks = parse_ranks(plan.ranks or "all")
@@ -49,7 +52,6 @@ class Run:
         except ImportError as error:
             warn_once(plan.profiler, "can't profile with %s (%s): %s", plan.profiler, str(error), INSTALL)
         self.save()
-        self.began_ns = time.time_ns()
 
     # On the callers' threads
 
@@ -117,7 +119,8 @@ class Run:
         self.save()
 
     def is_idle(self) -> bool:
-        return not self._held and not self._new_skips
+        saved = self._writable or time.monotonic() > self._deadline
+        return saved and not self._held and not self._new_skips
 
     def save(self) -> None:
         """Writes the skipped calls, which also shows whether the folder can be written."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Sequence
 
@@ -21,8 +22,9 @@ _REASONS = {
 _HINTS = {
     "pyinstrument": "Sampled every millisecond. [await] is time in which the call waited.",
     "cprofile": "Time in which the call was suspended is left out. Each resumption counts as a call.",
-    "torch": "Self and Total are host time. GPU is the time of the kernels and copies that a row launched.",
+    "torch": "Self and Total are host time, without awaits. GPU is the time of the kernels and copies launched.",
 }
+_LIBRARY = re.compile(r"^$|^<frozen|-packages[/\\]|[/\\](lib(64)?/python3|Lib\\|otel_gpu[/\\]_)")
 FILES = {"html": "timeline", "prof": "for pstats or SnakeViz", "trace.json": "for ui.perfetto.dev"}
 
 
@@ -77,7 +79,7 @@ def process(report: Report) -> str:
 def caveats(report: Report, rows: Sequence[Row]) -> list[str]:
     lines = ["Only part of the call was recorded."] if report.partial else []
     if report.profiler == "torch" and rows and all(row.gpu_ms is None for row in rows):
-        return [*lines, "Times are host time. No GPU kernels were recorded."]
+        return [*lines, "Times are host time, without awaits. No GPU kernels were recorded."]
     return [*lines, _HINTS[report.profiler] if rows else "The call was too short to be seen."]
 
 
@@ -85,6 +87,14 @@ def columns(rows: Sequence[Row]) -> dict[str, str]:
     """The numbers that this table has, by title."""
     known = {"Calls": "calls", "Self": "self_ms", "Total": "total_ms", "GPU": "gpu_ms"}
     return {title: key for title, key in known.items() if any(getattr(row, key) is not None for row in rows)}
+
+
+def minor(report: Report, rows: Sequence[Row]) -> set[Row]:
+    """Library functions that take under 1% themselves: a framework's would bury the program's own."""
+    if report.profiler == "torch":
+        return set()
+    least = sum(row.self_ms or 0 for row in rows) / 100
+    return {row for row in rows if (row.self_ms or 0) < least and _LIBRARY.search(row.where)}
 
 
 def cell(row: Row, key: str) -> str:

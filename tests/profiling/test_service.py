@@ -69,6 +69,9 @@ def test_from_the_form_to_the_slow_function_in_a_service_of_two_workers(profiled
         report = profiled.folder.report(page.url.rpartition("/")[2])
         assert page.inner_text("h1") == "GET /checkout"
         assert "look_up_prices" in page.inner_text("#rows")
+        assert "run_endpoint_function" not in page.inner_text("#rows")
+        page.get_by_label("Also show").check()
+        assert "run_endpoint_function" in page.inner_text("#rows")
         page.get_by_role("button", name="Self").click()
         assert page.locator("#rows tbody tr").first.locator("td").nth(0).get_attribute("data-value") == str(
             max(row.self_ms for row in profiled.folder.rows(report))
@@ -112,8 +115,10 @@ def test_the_middleware_profiles_requests_but_not_the_page(profiled, kind, profi
     assert (inner.span, inner.method, inner.path) == ("render_receipt", "GET", "/checkout")
 
     spans = spans_in(profiled.programs.folder)
-    assert {span["name"] for span in spans} == {*tables, "render_receipt"}
-    assert one(spans, "GET /fail")["status"] == "ERROR"
-    assert named(spans, "render_receipt")[0]["parent_id"] == one(spans, "GET /checkout")["span_id"]
-    written = [path for path in profiled.programs.home.rglob("*") if path.is_file()]
+    assert not {span["name"] for span in spans} & {f"GET {PAGE}", f"POST {PAGE}stop"}
+    ours = [span for span in spans if "otel_gpu.profile.id" in span["attributes"]]  # FastAPI has its own
+    assert one(ours, "GET /fail")["status"] == "ERROR"
+    assert named(spans, "render_receipt")[0]["trace_id"] == trace_id
+    assert "hunter2" not in str(ours)
+    written = [path for path in profiled.path.rglob("*") if path.is_file()]
     assert not [path for path in written if b"hunter2" in path.read_bytes()]

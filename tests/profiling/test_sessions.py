@@ -234,3 +234,30 @@ def test_only_one_session_runs_at_a_time(profiled):
 def test_a_bad_start_names_the_cause(arguments, error, message):
     with pytest.raises(error, match=message):
         profiling.start(**arguments)
+
+
+def test_a_process_that_lacks_the_profiler_says_so(profiled):
+    profiled.command("start", "--profiler", "pyinstrument")
+    profiled.programs.write("raise ImportError('not here')", "pyinstrument.py", prelude=False)
+    result = profiled.run("""
+        with otel_gpu.span("work"), otel_gpu.span("inner"):
+            pass
+        """)
+    (warning,) = result.warnings
+    assert "can't profile with pyinstrument" in warning and "otel-gpu[profiling]" in warning
+    assert profiled.session().skipped == {"unavailable": 1}
+
+
+def test_a_process_holds_only_so_many_recordings(profiled):
+    profiled.run("""
+        @otel_gpu.span
+        def stream():
+            yield
+
+        profiling.start(profiler="cprofile", max_reports=1000)
+        streams = [stream() for _ in range(103)]
+        for _ in range(2):
+            [next(each, None) for each in streams]
+        otel_gpu.flush(60)
+        """)
+    assert (len(profiled.session().reports), profiled.session().skipped) == (100, {"backlog": 3})

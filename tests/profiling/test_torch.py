@@ -8,7 +8,7 @@ import pytest
 from otel_gpu.profiling._recorders import kineto
 from tests import cudasim
 from tests.profiling.conftest import Profiled
-from tests.support.programs import Programs
+from tests.support.programs import Programs, one
 
 CASES = """
 import contextlib, multiprocessing, torch
@@ -89,6 +89,21 @@ with session("fork"), otel_gpu.span("parent"):
     x.sin()
 assert process.exitcode == 0
 
+def backward(hook):
+    weight = torch.ones(3, requires_grad=True)
+    weight.register_hook(hook)
+    weight.sin().sum().backward()
+
+def opens_a_span(gradient):
+    with otel_gpu.span("opens inside"):
+        pass
+
+with session("autograd"):
+    backward(opens_a_span)
+    with otel_gpu.span("ends inside") as span:
+        backward(lambda gradient: span.end())
+        x.tanh()
+
 graphs = []
 def backend(graph, inputs):
     graphs.append(graph)
@@ -102,11 +117,12 @@ def compiled(x):
         return x.cos()
 
 expected = compiled(x)
+frames = dict(torch._dynamo.utils.counters["frames"])
 for profiler in ("torch", "cprofile", "pyinstrument"):
     with session(f"compiled {profiler}", profiler), otel_gpu.span("compiled"):
         for _ in range(200):
             assert torch.equal(compiled(x), expected)
-assert len(graphs) == 2, graphs
+assert len(graphs) == 2 and torch._dynamo.utils.counters["frames"] == frames
 
 with session("scheduled"):
     schedule = torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1)
@@ -167,6 +183,12 @@ def test_a_fork_does_not_spoil_the_report(cases):
     assert cases.tables("fork")["parent"].keys() & {"aten::sin", "aten::cos"} == {"aten::sin"}
 
 
+def test_the_profiler_neither_starts_nor_stops_inside_autograd(cases):
+    assert cases.session("autograd").skipped == {"busy": 1}
+    rows = cases.tables("autograd")["ends inside"]
+    assert "SinBackward0" in rows and "aten::tanh" not in rows
+
+
 def test_compiled_code_is_profiled_without_a_recompile(cases):
     assert cases.tables("compiled torch")["compiled"]["aten::sin"].calls == 200
     assert cases.tables("compiled cprofile")["compiled"]["compiled"].calls >= 200
@@ -187,7 +209,7 @@ def test_a_span_on_the_gpu_keeps_its_measurements(profiled):
             gpu.work(20)
         """)
     (report,) = profiled.session().reports
-    attributes = result.spans[-1]["attributes"]
+    attributes = one(result.spans, "on the gpu")["attributes"]
     assert attributes["otel_gpu.profile.id"] == report.id
     assert attributes["gpu.elapsed_ms"] > 15 and attributes["gpu.memory.peak_bytes"] >= 8 * 2**20
     assert "aten::empty" in profiled.rows(report)

@@ -35,6 +35,11 @@ def task_root(frame: FrameType | None) -> FrameType | None:
     return root
 
 
+def name_of(call: Call) -> str:
+    """As in the trace. A request's call goes by another in the metrics."""
+    return getattr(call.span, "name", None) or call.spec.name or call.name
+
+
 def is_profiled() -> bool:
     """Whether some profiler has this thread, or from Python 3.12 on, the process."""
     monitoring = getattr(sys, "monitoring", None)
@@ -54,7 +59,7 @@ class Track:
         """`awaiting` is the sampler's stack of the coroutines that wait, innermost first."""
         raise NotImplementedError
 
-    def can_interrupt(self) -> bool:
+    def can_end(self) -> bool:
         return True
 
 

@@ -22,7 +22,7 @@ from otel_gpu._log import own_failure, warn_once
 from otel_gpu.profiling._model import Row
 from otel_gpu.profiling._patches import Patch
 from otel_gpu.profiling._recorders import kineto
-from otel_gpu.profiling._recorders.base import Recorder, SkipError, Track
+from otel_gpu.profiling._recorders.base import Recorder, SkipError, Track, name_of
 
 _MAX_TURNS = 500
 _HANDOVER = 1.0  # seconds that a pool's thread waits for the turn that sent it to end
@@ -50,7 +50,14 @@ def _streams() -> Iterator[Any]:
 
 
 def _capturing() -> bool:
-    return any([runtime.is_capturing(stream.cuda_stream) for stream in _streams()])  # noqa: C419 (to the end)
+    with contextlib.suppress(RuntimeError):  # a device that has failed must not keep the profiler on
+        return any([runtime.is_capturing(each.cuda_stream) for each in _streams()])  # noqa: C419 (to the end)
+    return False
+
+
+def _is_safe_moment() -> bool:
+    """Autograd restores the thread's profiler state after each node, which would undo a start or a stop."""
+    return _torch()._C._current_graph_task_id() == -1 and not _capturing()
 
 
 class _Turns(Track):
@@ -84,7 +91,7 @@ class _Turns(Track):
         profiler = torch.autograd.profiler
         if _program_profiles():
             raise SkipError("own_profiler")
-        if _capturing():
+        if not _is_safe_moment():
             raise SkipError("busy")
         # Without CUPTI, asking for CUDA would put two events around every operator.
         kernels = torch.cuda.is_initialized() and (
@@ -142,8 +149,8 @@ class _Turns(Track):
         if (label := self._labels.pop(call, None)) is not None:
             _torch().autograd._record_function_with_args_exit(label)
 
-    def can_interrupt(self) -> bool:
-        return self._profile is None or (_torch()._C._current_graph_task_id() == -1 and not _capturing())
+    def can_end(self) -> bool:
+        return self._profile is None or _is_safe_moment()
 
     def end(self, awaiting: list[str] | None) -> None:
         profile, self._profile = self._profile, None
@@ -219,7 +226,7 @@ class Operators(Recorder):
         _claim.release()
 
     def render(self) -> tuple[list[Row], bytes]:
-        names = {label: call.name for call, label in self.labels.items()}
+        names = {label: name_of(call) for call, label in self.labels.items()}
         traces = []
         with tempfile.TemporaryDirectory(prefix="otel_gpu-") as scratch:
             while self.runs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import functools
 import os
 import re
@@ -70,9 +71,13 @@ class _Sampled(Track):
         self._cpu = time.thread_time()
         # A sample stands for a whole interval, also in a turn that is shorter.
         self._last = max(self._last, time.perf_counter() - INTERVAL)
-        self._task = _current_task() if self._in_task else None
-        if self._task is not None:
+        if self._in_task:
+            self._task = _current_task()
             self._add("woke", [], self._last)
+            loop = asyncio._get_running_loop()
+            if loop is not None and not isinstance(loop, asyncio.BaseEventLoop):
+                # uvloop runs no Python code of its own, by which the sampler would see that the turn is over.
+                loop.call_soon(lambda: None, context=contextvars.Context())
 
     def end(self, awaiting: list[str] | None) -> None:
         self._recorder.cpu += time.thread_time() - self._cpu
@@ -148,7 +153,10 @@ class Samples(Recorder):
         """Each moment once. Where a task did not run it waited, and its pool's work hangs under that wait."""
         reached, paused = self._began, True
         waits: dict[int, Stack] = {}  # by task, the latest last
-        for until, since, kind, stack, task in sorted(self.samples, key=lambda sample: sample.until):
+        samples = sorted(self.samples, key=lambda sample: sample.until)
+        # A pool's thread may begin before the task that sent it has come to wait.
+        coming = [sample.stack for sample in reversed(samples) if sample.kind == "await"]
+        for until, since, kind, stack, task in samples:
             waiting = next(reversed(waits.values()), ())
             if self.in_task and not paused and since - reached > INTERVAL / 10:
                 yield (*waiting, AWAIT_FRAME_IDENTIFIER), since - reached
@@ -156,11 +164,12 @@ class Samples(Recorder):
             if kind in ("pause", "resume"):
                 paused, waits = kind == "pause", {}
             elif kind == "await":
-                waits[task] = stack
+                waits[task] = coming.pop()
             elif kind == "woke":
                 waits.pop(task, None)
             elif until > reached:
-                yield (waiting + stack if kind == "pool" else stack), until - reached
+                above = (waiting or (coming[-1] if coming else ())) if kind == "pool" else ()
+                yield above + stack, until - reached
                 reached = until
 
     def render(self) -> tuple[list[Row], bytes]:
