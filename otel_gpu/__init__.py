@@ -8,15 +8,31 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from otel_gpu import _settings, _state
+from otel_gpu._hooks.instrument import instrument
 from otel_gpu._setup import lifecycle as _lifecycle
 from otel_gpu._setup.configure import carry_on_in_child as _carry_on_in_child
 from otel_gpu._setup.configure import configure
 from otel_gpu._setup.lifecycle import flush, shutdown
 from otel_gpu._span import span
 from otel_gpu._state import set_level
+from otel_gpu._training.record import record_image, record_scalars
+from otel_gpu._training.steps import step
+from otel_gpu._training.worker import worker
 from otel_gpu._version import __version__
 
-__all__ = ["__version__", "configure", "flush", "set_level", "shutdown", "span"]
+__all__ = [
+    "__version__",
+    "configure",
+    "flush",
+    "instrument",
+    "record_image",
+    "record_scalars",
+    "set_level",
+    "shutdown",
+    "span",
+    "step",
+    "worker",
+]
 
 
 def _follow_profiling() -> None:

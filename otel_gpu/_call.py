@@ -42,7 +42,9 @@ def _left_behind(context: Context) -> Call | None:
     return call if call is not None and call._left_out_of_turn and context.get(_SPAN) is call.handle else None
 
 
-def begin(spec: Spec, name: str, code: str | None = None, kind: type[Call] | None = None) -> Call | None:
+def begin(
+    spec: Spec, name: str, code: str | None = None, kind: Callable[..., Call] | None = None
+) -> Call | None:
     """Opens a span and makes it current. Gives None where there is to be none. It never raises."""
     call = None
     try:
@@ -74,6 +76,8 @@ class Call:
     #: Whether it is followed, and measured, when it is not sampled and no output asks for it.
     always_followed = False
     always_measured = False
+    #: Opened by a hook whose closing twin an exception may skip. The span around it then ends it.
+    ends_with_parent = False
     measured = False
     overlapped = False
     #: Some of its work found no room at the resolver, so its sums would be short.
@@ -93,9 +97,8 @@ class Call:
         self.code = code
 
     def start_span(self, tracer: trace.Tracer, parent: Context) -> Span:
-        ranks = _state.settings.ranks
-        if ranks is not None and self.rank is not None:
-            self.muted = not any(self.rank.rank in listed for listed in ranks)
+        if _state.settings.ranks is not None:
+            self.muted = not _state.settings.exports(self.rank)
         spec = self.spec
         return tracer.start_span(self.name, parent, spec.kind, spec.attributes, spec.links, self.start_ns)
 
@@ -147,10 +150,18 @@ class Call:
             stretch.close()
             if stretch.device is not None:
                 self._device = stretch.device.index  # a generator may go on in a thread with another default
+            if self.end_ns:
+                stretch.owner = None
             _resolver.submit(stretch)
 
     def leave(self, error: BaseException | None) -> None:
         """Ends the span and gives the context back. It never raises."""
+        inner: Any = get_current().get(_CALL)
+        if inner is not self and inner is not None and inner.ends_with_parent and inner.is_inside(self):
+            inner.close(error, unfinished=error is None)  # with no error passing, its end is not known
+            inner.leave(error)
+            self.leave(error)
+            return
         self.close(error)
         try:
             outer, self._outer = self._outer, None
@@ -166,20 +177,33 @@ class Call:
         except Exception:
             own_failure()
 
+    def now(self) -> int:
+        return time_ns()
+
+    def is_inside(self, other: Call) -> bool:
+        above = None if self.end_ns else self.parent
+        while above is not None and above is not other:
+            above = above.parent
+        return above is other
+
+    def as_parent(self) -> Context:
+        """A context in which this span is current, for work on another thread."""
+        return Context({_SPAN: self.handle, _CALL: self})
+
     def close(self, error: BaseException | None = None, *, unfinished: bool = False) -> None:
         """Ends the span, once, from any thread. It never raises."""
-        if not _open.pop(self, False):
-            return
+        was_open = _open.pop(self, False)
         try:
-            if unfinished:
-                # Its own thread may be anywhere, so nothing of the device's is touched.
-                self.unfinished, self.stretch = True, None
-            else:
+            # A span that is cut short may be running anywhere, so its own thread tidies the device, later.
+            if not unfinished and (was_open or self.unfinished):
                 self._close_stretch()
         except Exception:
             own_failure()
+        if not was_open:
+            return
+        self.unfinished = unfinished
         try:
-            self.end_ns = max(time_ns(), self.start_ns)
+            self.end_ns = max(self.now(), self.start_ns)
             if self._observation is not None and not unfinished:
                 self._observation.close()
             if error is not None and _is_failure(error):

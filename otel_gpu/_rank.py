@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from otel_gpu._cuda.internals import process_group
 
 # Rank, local rank and world size as torchrun, Slurm, Open MPI and MPICH name them.
 _LAUNCHERS = (
@@ -25,14 +26,6 @@ class Rank(NamedTuple):
     rank: int
     local_rank: int | None
     world_size: int | None
-
-
-def process_group() -> Any:
-    """The default process group, if there is one."""
-    try:
-        return sys.modules["torch.distributed.distributed_c10d"]._world.default_pg
-    except (KeyError, AttributeError):
-        return None
 
 
 def current() -> Rank | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from otel_gpu._variables import (
     BOOLEAN,
@@ -17,6 +17,9 @@ from otel_gpu._variables import (
     checked,
     choice,
 )
+
+if TYPE_CHECKING:
+    from otel_gpu._rank import Rank
 
 T = TypeVar("T")
 
@@ -91,3 +94,7 @@ class Settings:
         self.exit_timeout = EXIT_TIMEOUT.read()
         for variable in VARIABLES:  # a mistake in the others is said now too, not hours later
             variable.read()
+
+    def exports(self, rank: Rank | None) -> bool:
+        """Whether that rank exports its ordinary spans."""
+        return self.ranks is None or rank is None or any(rank.rank in listed for listed in self.ranks)

@@ -35,11 +35,13 @@ class Scope:
         return type(self), (self._spec,)
 
     def _begin(self, frame: FrameType) -> _call.Call | None:
+        if self._spec.level > _state.threshold:
+            return None
         code = frame.f_code
         return _call.begin(self._spec, self._spec.name or getattr(code, "co_qualname", code.co_name))
 
     def _enter(self, frame: FrameType) -> Span:
-        call = None if self._spec.level > _state.threshold else self._begin(frame)
+        call = self._begin(frame)
         self._entries.append((id(frame), call))
         return INVALID_SPAN if call is None else call.handle
 

@@ -47,6 +47,10 @@ def read_settings() -> None:
     threshold = 0 if settings.disabled else LEVELS[_chosen_level or settings.level]
 
 
+def chosen_level() -> str | None:
+    return _chosen_level
+
+
 def set_level(level: Literal["off", "info", "debug"]) -> None:
     """Sets which spans are made from now on, on every thread. It wins over `OTEL_GPU_LEVEL`."""
     global _chosen_level

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
+import otel_gpu
 from otel_gpu import _call, _log, _state
+from otel_gpu._training import steps
 from tests import cudasim
 from tests.support.needs import missing
 
@@ -45,5 +47,8 @@ def strict():
     _state.read_settings()
     left_open = [call.name for call in _call._open]
     _call.close_all_as_unfinished()
+    if steps.in_use():
+        otel_gpu.shutdown()  # writes the training log's last window, which would be the next test's first
+        steps._counters.clear()
     assert not _log.failures, _log.failures[0]
     assert not left_open

@@ -48,8 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"otel-gpu {args.command}: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:
-        if args.command == "run":  # the script's own error
-            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status

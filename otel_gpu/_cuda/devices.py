@@ -78,6 +78,7 @@ class Device:
         self.clock = Clock()
         self.sighted_ns = 0
         self.spare_events: list[Any] = []
+        self.pinned: dict[int, list[Any]] = {}  # spare host buffers, by size
         self._events: list[Any] = []
         self._lanes: dict[int, Lane] = {}
         self._anchor: Any = None

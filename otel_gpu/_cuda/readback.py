@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from otel_gpu._cuda import runtime
 from otel_gpu._cuda.devices import Device
 from otel_gpu._cuda.stretch import find_device
 from otel_gpu._cuda.work import Work
@@ -31,10 +32,18 @@ class Readback(Work):
             self.unmeasured = "backlog"
         else:
             torch = sys.modules["torch"]
-            # A copy to pageable memory would wait. Pinning makes a context on the current device.
-            with torch.cuda.device(device.index):
-                self._pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-                self._pinned.copy_(tensor, non_blocking=True)
+            size = max(1 << (tensor.nbytes - 1).bit_length(), 512)
+            self._pool = device.pinned.setdefault(size, [])
+            try:
+                self._buffer = self._pool.pop()
+            except IndexError:
+                # A copy to pageable memory would wait. Pinning makes a context on the current device.
+                with torch.cuda.device(device.index), torch.inference_mode(False):
+                    self._buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+                # Freeing it would record an event, from our thread, on a stream that may be capturing by then.
+                runtime.keep_forever(self._buffer)
+            self._landing = self._buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            self._landing.copy_(tensor, non_blocking=True)
             self.record_end(lane, event)
 
     def wants_clock(self) -> bool:
@@ -42,4 +51,9 @@ class Readback(Work):
 
     def read(self, device: Device, event: Any, latest_ns: int) -> None:
         device.spare_events.append(event)
-        self.value, self._pinned = self._pinned.clone(), None
+        self.value = self._landing.clone()
+        self._pool.append(self._buffer)
+
+    def take(self) -> Any:
+        value, self.value = self.value, None
+        return value

@@ -202,6 +202,11 @@ class Stretch(Work):
         self.record_end(lane, event)
         self.urgent = self.recorded_ns >= device.clock.stale_from and self.wants_clock()
 
+    @property
+    def stream(self) -> Any:
+        """The one that is being timed."""
+        return self._on and self._on.stream
+
     def wants_clock(self) -> bool:
         return self._is_early or _state.settings.timeline != "off"
 

@@ -124,14 +124,19 @@ def flush(timeout: float = 5.0) -> bool:
     Returns within `timeout` seconds, and says whether all of it arrived. What did not is still pending,
     unless its export failed.
     """
-    deadline = time.monotonic() + (timeout := _seconds(timeout))
+    return flush_all(_seconds(timeout), last=False)
+
+
+def flush_all(timeout: float, *, last: bool) -> bool:
+    """With `last`, outputs that gather, such as the training log, write what they have."""
+    deadline = time.monotonic() + timeout
     if not _state.started:
         return True
     lost = _losses.totals()
     drained = _resolver.drain(timeout * 0.8)
-    delivered = _deliver(deadline)
+    delivered = _deliver(deadline, last)
     if not drained and _resolver.drain(deadline - time.monotonic()):
-        drained, delivered = True, _deliver(deadline) and delivered
+        drained, delivered = True, _deliver(deadline, last) and delivered
     return drained and delivered and lost == _losses.totals()
 
 
@@ -149,13 +154,10 @@ def finish(
     timeout: float, *, close: bool = False, cut_open_spans: bool = True, gpu_patience: float = math.inf
 ) -> None:
     """The last delivery: a span that can't be completed in time goes as it is, and losses are reported."""
-    global _ending
     try:
         deadline = time.monotonic() + timeout
         _last_drain(timeout, gpu_patience, cut_open_spans)
-        _ending = True
-        _deliver(deadline)
-        _ending = False
+        _deliver(deadline, last=True)
         for batcher in pipeline.batchers if pipeline else ():
             batcher.give_up()
         if close:
@@ -178,7 +180,9 @@ def _last_drain(timeout: float, gpu_patience: float, cut_open_spans: bool) -> No
         _losses.count(_resolver.waiting_spans(), "exit_timeout")
 
 
-def _deliver(deadline: float) -> bool:
+def _deliver(deadline: float, last: bool) -> bool:
+    global _ending
+    _ending = _ending or last
     requests: list[Flush] = [batcher.flush() for batcher in pipeline.batchers] if pipeline else []
     if meters is not None and meters.errand is not None:
         requests.append(meters.errand.request())
@@ -189,11 +193,13 @@ def _deliver(deadline: float) -> bool:
 
 def _flush_others() -> bool:
     """On a thread of its own, since a provider's `force_flush` keeps no deadline."""
+    global _ending
     _own_thread.flushing = True
+    last, _ending = _ending, False
     ok = True
     for flusher in flushers:
         try:
-            ok = flusher(_ending) is not False and ok
+            ok = flusher(last) is not False and ok
         except Exception:
             own_failure()
     providers: list[Any] = [metrics.get_meter_provider()] if meters is None else []

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests import cudasim
-from tests.support.backends import _plain_spans
+from tests.support.backends import _plain_spans, free_address
 
 ROOT = Path(__file__).parents[2]
 PRELUDE = "import json, os, sys, time\nimport otel_gpu\n"
@@ -79,8 +79,11 @@ class Programs:
 
     def launch(self, *words, **settings):
         """Starts `python WORDS`."""
+        return self.spawn([sys.executable, *words], **settings)
+
+    def spawn(self, command, **settings):
         process = subprocess.Popen(
-            [sys.executable, *map(str, words)],
+            list(map(str, command)),
             env=self.environment(**settings),
             cwd=self.home,
             stdin=subprocess.PIPE,
@@ -109,8 +112,6 @@ class Programs:
         return self.finish(self.launch("-m", "otel_gpu", *words, **settings), status)
 
     def torchrun(self, ranks, *words, **settings):
-        from tests.support.backends import free_address
-
         port = free_address().rsplit(":", 1)[1]
         options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         return self.finish(self.launch("-m", "torch.distributed.run", *options, *words, **settings))

@@ -1,0 +1,135 @@
+"""Hooks on every module and optimizer, for `otel-gpu run` and `opentelemetry-instrument`."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from otel_gpu._cuda import compiling, internals
+from otel_gpu._hooks import common, instrument, loading, modules, optimizers
+from otel_gpu._hooks.autosteps import AutoSteps
+from otel_gpu._imports import when_imported
+from otel_gpu._log import own_failure
+from otel_gpu._setup import lifecycle
+from otel_gpu._training import launch, steps
+
+_FOR_CHILDREN = "otel_gpu.hooks"
+_steps = AutoSteps()
+_wanted = False
+_handles: list[Any] = []
+
+
+def _before(module: Any, args: Any) -> None:
+    if compiling():
+        return
+    stack = modules.thread.stack
+    if stack and stack[0][1] != id(module):  # the usual case: a submodule
+        return
+    try:
+        modules.forget_interrupted(module)
+        if stack:  # it calls itself
+            modules.enter(_before, module, None, "", args, {})
+            return
+        # A dataset's transforms are modules too.
+        if loading.is_fetching() or sys.modules["torch"].utils.data.get_worker_info() is not None:
+            return
+        if not internals.in_backward():
+            _steps.before_forward(module)
+        label = None if id(module) in instrument.hooked else type(modules.unwrapped(module)).__name__
+        modules.enter(_before, module, label, "", args, internals.keyword_arguments(sys._getframe(1)))
+    except Exception:
+        own_failure()
+
+
+def _after(module: Any, args: Any, output: Any) -> None:
+    if not compiling() and (stack := modules.thread.stack) and stack[0][1] == id(module):
+        if len(stack) > 1 and stack[-1][0] is not _before:  # its own hooks, from instrument(), come after us
+            modules.leave(stack[-1][0], module)
+        _steps.after_forward(stack[0][2])
+        modules.leave(_before, module)
+
+
+def _made(original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        _steps.optimizer_made()
+        launch.ask()
+    except Exception:
+        own_failure()
+    return original(*args, **kwargs)
+
+
+_optimizer_patch = common.Patches(
+    lambda patches: patches.replace(sys.modules["torch"].optim.Optimizer, "__init__", _made)
+)
+
+
+def _hook() -> None:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    if _handles or not _wanted:
+        return
+    internals.keep_dynamo_out(_before, _after)
+    warnings.filterwarnings("ignore", r"Using `?torch.compile\(module\)`? when there are global hooks")
+    _handles.extend(
+        [
+            torch.nn.modules.module.register_module_forward_pre_hook(_before),
+            torch.nn.modules.module.register_module_forward_hook(_after, always_call=True),
+            register_optimizer_step_pre_hook(optimizers.before),
+            register_optimizer_step_post_hook(optimizers.after),
+        ]
+    )
+    instrument.shared.acquire()
+    _optimizer_patch.acquire()
+    common.choose_parent = _steps.choose_parent
+    loading.before_fetch = _steps.end_evaluation
+    optimizers.after_step = _steps.after_step
+    steps.on_explicit.append(_steps.switch_off)
+    lifecycle.on_finish.insert(0, _steps.end_all)
+
+
+class _InSpawnedChildren:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, ()
+
+
+def install() -> _InSpawnedChildren:
+    """Hooks torch now, or whenever the program imports it."""
+    global _wanted
+    if not _wanted:
+        _wanted = True
+        when_imported("torch", _hook)
+    # Each process that multiprocessing spawns unpickles a copy of this dictionary.
+    token = multiprocessing.current_process()._config[_FOR_CHILDREN] = _InSpawnedChildren()  # type: ignore[attr-defined]
+    return token
+
+
+def uninstall() -> None:
+    global _wanted
+    _wanted = False
+    multiprocessing.current_process()._config.pop(_FOR_CHILDREN, None)  # type: ignore[attr-defined]
+    if _handles:
+        _steps.end_all()
+        while _handles:
+            _handles.pop().remove()
+        instrument.shared.release()
+        _optimizer_patch.release()
+        common.choose_parent = loading.before_fetch = optimizers.after_step = None
+        steps.on_explicit.remove(_steps.switch_off)
+        lifecycle.on_finish.remove(_steps.end_all)
+
+
+class Instrumentor:
+    """The entry point that `opentelemetry-instrument` loads."""
+
+    def instrumentation_dependencies(self) -> list[str]:
+        return []
+
+    def instrument(self, **options: object) -> None:
+        install()
+
+    def uninstrument(self, **options: object) -> None:
+        uninstall()

@@ -1,0 +1,81 @@
+"""Spans for the backward pass, and for the wait for other ranks' gradients at its end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from opentelemetry import context
+
+from otel_gpu import _call
+from otel_gpu._cuda import internals
+from otel_gpu._hooks import common
+from otel_gpu._log import own_failure
+from otel_gpu._spec import Spec
+
+#: The backward passes under way. CUDA's run on autograd's own threads, which have no context.
+running: list[_call.Call] = []
+
+
+class _GradientWait:
+    """From the last gradient to the end of backward, which is where DDP waits. It takes no comm hook."""
+
+    def __init__(self, backward: _call.Call, tensors: Any) -> None:
+        self._backward = backward
+        self._call: _call.Call | None = None
+        self._hook = None
+        try:
+            first = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+            group = internals.process_group()
+            if (
+                group is not None
+                and group.size() > 1
+                and (node := getattr(first, "grad_fn", None)) is not None
+            ):
+                # Queued as backward starts, our callback runs before the one in which DDP waits.
+                self._hook = node.register_prehook(lambda _: internals.after_gradients(self._open))
+        except Exception:
+            own_failure()
+
+    def _open(self) -> None:
+        try:
+            stretch, outer = self._backward.stretch, context.get_current()
+            spec = Spec(None, context=self._backward.as_parent(), stream=stretch and stretch.stream)
+            self._call = _call.begin(spec, "gradient_wait")
+            context.attach(outer)  # it ends on the caller's thread
+        except Exception:
+            own_failure()
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        if self._call is not None:
+            self._call.close()
+
+
+def _around(original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    # Reentrant checkpointing calls backward inside backward.
+    if internals.in_backward() or (call := common.begin("backward")) is None:
+        return original(*args, **kwargs)
+
+    def run() -> Any:
+        wait = _GradientWait(call, args[0] if args else kwargs.get("tensors"))
+        running.append(call)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            running.remove(call)
+            wait.close()
+
+    return common.run_in(call, run, (), {})
+
+
+def install(patches: common.Patches) -> None:
+    patches.replace(sys.modules["torch"].autograd, "backward", _around)
+
+
+def as_parent() -> context.Context | None:
+    """The parent for a span that opens on one of autograd's threads."""
+    latest = running[-1:]
+    return latest[0].as_parent() if latest and _call.current() is None and internals.in_backward() else None

@@ -1,0 +1,77 @@
+"""A span for each collective of `torch.distributed`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from otel_gpu import _call, _values
+from otel_gpu._cuda import internals
+from otel_gpu._hooks import backward, common
+from otel_gpu._log import own_failure
+
+# Each with the position and the name of what this rank puts in, or for `recv` and `scatter` gets.
+# `isend` and `irecv` are left alone: `P2POp` compares them by identity. Their wait is traced.
+_PAYLOADS: dict[str, tuple[int, str] | None] = {
+    **dict.fromkeys(
+        ("all_reduce", "broadcast", "gather", "recv", "reduce", "scatter", "send"), (0, "tensor")
+    ),
+    **dict.fromkeys(("all_gather_into_tensor", "all_gather_single"), (1, "input_tensor")),
+    **dict.fromkeys(("all_to_all_single", "reduce_scatter_single", "reduce_scatter_tensor"), (1, "input")),
+    "all_gather": (1, "tensor"),
+    "all_to_all": (1, "input_tensor_list"),
+    "reduce_scatter": (1, "input_list"),
+    **dict.fromkeys(("all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list")),
+    **dict.fromkeys(("barrier", "monitored_barrier", "recv_object_list", "send_object_list")),
+}
+_thread = threading.local()
+
+
+def _bytes(value: Any) -> int | None:
+    tensors = value if isinstance(value, list | tuple) else [value]
+    if not all(_values.is_tensor(each) and not each.is_sparse for each in tensors):
+        return None
+    return sum(each.numel() * each.element_size() for each in tensors)
+
+
+def _open(operation: str, payload: tuple[int, str] | None, args: Any, kwargs: Any) -> _call.Call | None:
+    try:
+        attributes: dict[str, Any] = {"distributed.operation": operation}
+        if payload is not None:
+            position, name = payload
+            attributes["distributed.payload_bytes"] = _bytes(
+                args[position] if position < len(args) else kwargs.get(name)
+            )
+        return common.begin(
+            "collective_wait" if operation == "wait" else operation, attributes, backward.as_parent()
+        )
+    except Exception:
+        own_failure()
+        return None
+
+
+def _around(
+    operation: str, payload: tuple[int, str] | None, original: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    if getattr(_thread, "inside", False):
+        return original(*args, **kwargs)
+    _thread.inside = True
+    try:
+        return common.run_in(_open(operation, payload, args, kwargs), original, args, kwargs)
+    finally:
+        _thread.inside = False
+
+
+def install(patches: common.Patches) -> None:
+    distributed = sys.modules["torch"].distributed
+    if not distributed.is_available():
+        return
+    for name, payload in _PAYLOADS.items():
+        patches.replace(distributed, name, functools.partial(_around, name, payload))
+    patches.replace(
+        distributed, internals.BUFFER_BROADCAST, functools.partial(_around, "broadcast", (1, "tensors"))
+    )
+    patches.replace(distributed.Work, "wait", functools.partial(_around, "wait", None))  # after async_op=True

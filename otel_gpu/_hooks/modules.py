@@ -1,0 +1,109 @@
+"""A span for a module's forward pass, from a pair of hooks."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from otel_gpu import _call, _values
+from otel_gpu._cuda import internals
+from otel_gpu._forks import in_child
+from otel_gpu._hooks import backward, common
+
+_MAX_ITEMS = 12
+_MAX_DEPTH = 3
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: The calls under way: the hook, the module, the span, and the exception that was being handled already.
+        self.stack: list[tuple[object, int, _call.Call | None, int]] = []
+
+
+thread = _Thread()
+in_child(lambda: thread.stack.clear())
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside DDP, FSDP, a checkpoint wrapper or torch.compile."""
+    parallel = sys.modules["torch"].nn.parallel
+    while True:
+        if isinstance(module, parallel.DistributedDataParallel | parallel.DataParallel):
+            module = module.module
+        elif name := next((name for name in internals.WRAPPED_MODULE_NAMES if name in module._modules), None):
+            module = module._modules[name]
+        else:
+            return module
+
+
+def describe(value: Any, depth: int = 0) -> str:
+    """Shapes and types, never a value."""
+    if _values.is_tensor(value):
+        return _values.describe_tensor(value)
+    if depth < _MAX_DEPTH and isinstance(value, list | tuple):
+        return f"({_listed(value, {}, depth + 1)})"
+    if depth < _MAX_DEPTH and isinstance(value, dict):
+        return f"{{{_listed((), value, depth + 1)}}}"
+    return "None" if value is None else type(value).__name__
+
+
+def _listed(args: Any, kwargs: Mapping[Any, Any], depth: int = 0) -> str:
+    named = (
+        f"{key}={describe(value, depth)}"
+        if isinstance(key, str) and key.isidentifier()
+        else describe(value, depth)
+        for key, value in kwargs.items()
+        if value is not None
+    )
+    parts = list(
+        itertools.islice(itertools.chain((describe(each, depth) for each in args), named), _MAX_ITEMS + 1)
+    )
+    return ", ".join(parts if len(parts) <= _MAX_ITEMS else [*parts[:-1], "…"])
+
+
+def forget_interrupted(module: Any) -> None:
+    """KeyboardInterrupt skips the closing hooks. That shows when the module is next called from outside."""
+    if not thread.stack or thread.stack[0][1] != id(module):
+        return
+    frame: FrameType | None = sys._getframe()
+    calls = 0
+    while frame is not None:
+        calls += internals.calls_module(frame.f_code)
+        frame = frame.f_back
+    if calls == 1:
+        while thread.stack:
+            common.abandon(thread.stack.pop()[2])
+
+
+def enter(
+    hook: object, module: Any, label: str | None, path: str, args: Any, kwargs: Mapping[str, Any]
+) -> None:
+    """`label` follows the verb in the span's name. None makes no span."""
+    call = None
+    if label is not None:
+        verb = "recompute" if internals.in_backward() else "forward"
+        call = common.begin(f"{verb} {label}".rstrip(), context=backward.as_parent())
+    thread.stack.append((hook, id(module), call, id(sys.exc_info()[1])))
+    if call is not None and call.recording:
+        attributes = {
+            "torch.module.class": type(unwrapped(module)).__name__,
+            "torch.inputs": _listed(args, kwargs),
+        }
+        call.handle.set_attributes(attributes | ({"torch.module.path": path} if path else {}))
+
+
+def leave(hook: object, module: Any) -> None:
+    stack = thread.stack
+    while len(stack) > 1 and (top := stack[-1][2]) is not None and top.end_ns:  # interrupted, and ended since
+        stack.pop()
+    if not stack or stack[-1][0] is not hook or stack[-1][1] != id(module):
+        return
+    _, _, call, handled = stack.pop()
+    if call is not None:
+        # PyTorch runs the hook inside its `except` when forward has raised.
+        error = sys.exc_info()[1]
+        call.leave(None if error is None or id(error) == handled or internals.is_early_stop(error) else error)

@@ -1,0 +1,1 @@
+"""Steps, their scalars and pictures, and workers in other processes."""

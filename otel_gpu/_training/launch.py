@@ -1,0 +1,74 @@
+"""A random id that all ranks of one launch agree on, with no collective."""
+
+from __future__ import annotations
+
+import os
+import threading
+import uuid
+import weakref
+from typing import Any
+
+from otel_gpu._cuda import internals
+from otel_gpu._forks import in_child
+from otel_gpu._log import warn_once
+
+#: The first step gives the store this long, once. It usually answers within a millisecond.
+_PATIENCE = 0.25
+
+_own = uuid.uuid4().hex
+
+
+class _Question:
+    """Whichever rank asks first puts its id in the process group's store, and the others read it."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = weakref.ref(group)
+        self.answer: str | None = None
+        self.waited = False
+        self.answered = threading.Event()
+        # A stuck store blocks past its own timeout.
+        threading.Thread(target=self._ask, name="otel_gpu.launch", daemon=True).start()
+
+    def _ask(self) -> None:
+        # torchrun keeps its store across restarts, and its TORCHELASTIC_RUN_ID is often "none".
+        key = f"otel_gpu/launch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+        try:
+            self.answer = internals.default_store().compare_set(key, "", uuid.uuid4().hex).decode()
+        except Exception as error:
+            warn_once(
+                "store", "each rank's steps get traces of their own: the store failed (%s).", str(error)
+            )
+        self.answered.set()
+
+
+_question: _Question | None = None
+_inherited_group: int | None = None
+
+
+def ask() -> _Question | None:
+    """Starts finding out, if there is a process group to agree with."""
+    global _question
+    group = internals.process_group()
+    if group is None or group.size() == 1 or id(group) == _inherited_group:
+        return None
+    if _question is None or _question.group() is not group:
+        _question = _Question(group)
+    return _question
+
+
+def identify() -> tuple[str, bool]:
+    """The launch's id, and whether the other ranks have the same."""
+    if (question := ask()) is not None:
+        if not question.waited:
+            question.waited = True
+            question.answered.wait(_PATIENCE)
+        if question.answer:
+            return question.answer, True
+    return _own, False
+
+
+@in_child
+def _start_afresh() -> None:
+    global _own, _question, _inherited_group
+    group = internals.process_group()  # its store is the parent's socket
+    _own, _question, _inherited_group = uuid.uuid4().hex, None, None if group is None else id(group)

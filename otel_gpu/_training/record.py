@@ -1,0 +1,167 @@
+"""`otel_gpu.record_scalars` and `otel_gpu.record_image`."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from otel_gpu import _call, _cuda, _resolver, _state, _values
+from otel_gpu._log import own_failure, warn_once
+from otel_gpu._spec import Spec
+from otel_gpu._training import steps, windows
+from otel_gpu._training.values import Part, Recorded
+
+MAX_IMAGES = 256
+MAX_IMAGE_VALUES = 2**24
+_REDUCE_ON_DEVICE_PAST = 4096
+
+
+def record_scalars(values: Mapping[str, Any]) -> None:
+    """Records numbers on the current step, without waiting for the GPU.
+
+    A value is a number, a tensor, a NumPy array, or a list of those. What is recorded under one name
+    within one step is averaged. Tensors are detached and copied, so they may be changed afterwards.
+    """
+    if _cuda.compiling():
+        return
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"record_scalars takes a mapping such as {{'loss': loss}}, not {type(values).__name__}"
+        )
+    flat = {_checked_name(name): list(_leaves(name, value)) for name, value in values.items()}
+    if (step := steps.current()) is not None:
+        _record(step, step.recorded, flat)
+    elif _state.threshold and (call := _call.begin(Spec("scalars", device="cpu"), "scalars")) is not None:
+        warn_once(
+            "no step",
+            "scalars recorded outside a step go on a span of their own, and not in the training log.",
+        )
+        recorded = Recorded()
+
+        def write(measured: object) -> None:
+            recorded.write_scalars(call.span)
+
+        call.on_measured = write
+        _record(call, recorded, flat)
+        call.leave(None)
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"a name must be a string that is not empty, not {name!r}")
+    return _values.text(name, 256)
+
+
+def _leaves(name: str, value: Any) -> Iterator[Any]:
+    """Numbers, and tensors that are not empty."""
+    numpy = sys.modules.get("numpy")
+    if _values.is_tensor(value) and not value.is_complex() and not value.is_meta:
+        if hasattr(value, "placements"):
+            if not all(placement.is_replicate() for placement in value.placements):
+                raise TypeError(f"{name!r} is spread over the ranks: record its full_tensor() or to_local()")
+            value = value.to_local()
+        if value.numel():
+            yield value
+    elif isinstance(value, numbers.Real):
+        yield float(value)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _leaves(name, each)
+    elif (
+        numpy is not None and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf"
+    ):
+        yield from map(float, value.ravel().tolist())
+    else:
+        raise TypeError(
+            f"{name!r} must be a real number, a tensor or a list of them, not {type(value).__name__}"
+        )
+
+
+def _record(call: _call.Call, recorded: Recorded, flat: dict[str, list[Any]]) -> None:
+    if not (call.recording or windows.is_kept_here()):
+        return
+    try:
+        for name, leaves in flat.items():
+            if leaves:
+                recorded.scalars.setdefault(name, []).extend([_part(call, leaf) for leaf in leaves])
+    except Exception as error:
+        _explain(error)
+
+
+def _part(call: _call.Call, leaf: Any) -> Part:
+    if isinstance(leaf, float):
+        return leaf, 1
+    count: int = leaf.numel()
+    if count > _REDUCE_ON_DEVICE_PAST:
+        torch = sys.modules["torch"]
+        leaf = leaf.detach().mean(dtype=torch.float64 if leaf.dtype == torch.float64 else torch.float32)
+    return _copy(call, leaf), count
+
+
+def _copy(call: _call.Call, tensor: Any) -> _cuda.Readback:
+    copy = _cuda.Readback(call, tensor)
+    if copy.lane is None:
+        copy.owner = None
+    else:
+        _resolver.submit(copy)
+    return copy
+
+
+def _explain(error: Exception) -> None:
+    if isinstance(
+        error, RuntimeError
+    ):  # a device that has failed or is full, or a layout that can't be copied
+        warn_once("readback", "a tensor could not be recorded: %s", str(error).partition("\n")[0])
+    else:
+        own_failure()
+
+
+def record_image(name: str, images: Any) -> None:
+    """Shows pictures of the current step as one grid in TensorBoard, without waiting for the GPU.
+
+    It does nothing unless `OTEL_GPU_TENSORBOARD_DIR` is set and this is rank 0.
+
+    Args:
+        name: The grid's tag.
+        images: A tensor or NumPy array shaped (H, W), (C, H, W) or (N, C, H, W) with 1, 3 or 4 channels, which
+            may also come last; or a list of those, of one size. Floats run from 0 to 1, integers from 0 to 255.
+            At most 256 pictures and 2**24 values.
+    """
+    if _cuda.compiling():
+        return
+    name = _checked_name(name)
+    batches = [_batch(each) for each in (images if isinstance(images, list | tuple) else [images])]
+    if len({batch.shape[1:] for batch in batches}) != 1:
+        raise ValueError("images must hold at least one picture, and all of one size")
+    if sum(map(len, batches)) > MAX_IMAGES or sum(batch.numel() for batch in batches) > MAX_IMAGE_VALUES:
+        raise ValueError(
+            f"a grid holds at most {MAX_IMAGES} pictures and 2**24 values: pass fewer, or smaller"
+        )
+    if (step := steps.current()) is None:
+        if _state.threshold:
+            warn_once("no step for image", "record_image is ignored outside `with otel_gpu.step():`.")
+    elif step.always_measured:  # which is when TensorBoard is written here
+        try:
+            step.recorded.images[name] = [_copy(step, batch) for batch in batches]
+        except Exception as error:
+            _explain(error)
+
+
+def _batch(image: Any) -> Any:
+    """A view shaped (N, C, H, W)."""
+    import torch
+
+    if not isinstance(image, torch.Tensor):
+        if not hasattr(image, "__array__"):
+            raise TypeError(f"images must be tensors or NumPy arrays, not {type(image).__name__}")
+        image = torch.from_numpy(image.__array__().copy())
+    batch = image.detach()[(None,) * max(4 - image.dim(), 0)]
+    if batch.dim() == 4 and batch.shape[1] not in (1, 3, 4):
+        batch = batch.permute(0, 3, 1, 2)
+    if image.dim() not in (2, 3, 4) or batch.shape[1] not in (1, 3, 4) or not batch.numel():
+        raise ValueError(
+            f"images must be (H, W), (C, H, W) or (N, C, H, W) with C 1, 3 or 4, not {tuple(image.shape)}"
+        )
+    return batch

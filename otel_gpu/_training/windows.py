@@ -1,0 +1,171 @@
+"""Rank 0's training log: one line, and one point in TensorBoard, for each window of steps."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from otel_gpu import _rank, _settings
+from otel_gpu._forks import in_child
+from otel_gpu._log import announce, printable, warn_once
+from otel_gpu._measurement import Measurement
+from otel_gpu._setup import lifecycle
+from otel_gpu._setup.errands import Errand
+from otel_gpu._training.board import Board, is_available
+
+_MAX_WAITING_STEPS = 10_000
+_MAX_WAITING_GRIDS = 16
+_channel = logging.getLogger("otel_gpu.training")
+
+
+@dataclass
+class _Window:
+    lap: int
+    start_ns: int
+    end_ns: int = 0
+    last: int = 0
+    steps: int = 0
+    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
+    gpu_ms: list[float] = field(default_factory=list)
+    peak: int | None = None
+
+    def add(self, number: int, measured: Measurement, scalars: dict[str, float]) -> None:
+        self.last, self.steps = number, self.steps + 1
+        self.end_ns = max(
+            self.end_ns, measured.end_ns, measured.gpu_window_ns[1] if measured.gpu_window_ns else 0
+        )
+        for name, value in scalars.items():
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = total + value, count + 1
+        if measured.gpu_ms is not None:
+            self.gpu_ms.append(measured.gpu_ms)
+        if measured.memory is not None and measured.memory.peak is not None:
+            self.peak = max(self.peak or 0, measured.memory.peak)
+
+
+class _Log:
+    """Its work is done on a thread of its own: a slow disk must not hold up the resolver."""
+
+    def __init__(self) -> None:
+        self.inbox: deque[Any] = deque()
+        self.grids = threading.Semaphore(_MAX_WAITING_GRIDS)
+        self.errand = Errand("training", self._work)
+        self._windows: dict[str, _Window] = {}
+        self._boards: dict[tuple[str, str], Board] = {}
+
+    def _work(self) -> bool:
+        while self.inbox:
+            if (item := self.inbox.popleft()) is None:
+                for name in list(self._windows):
+                    self._close(name)
+            else:
+                self._add(*item)
+        return True
+
+    def _board(self, name: str) -> Board | None:
+        if (folder := _settings.TENSORBOARD_DIR.read()) is None or not is_available():
+            return None
+        if (folder, name) not in self._boards:
+            self._boards[folder, name] = Board(folder, name)
+        return self._boards[folder, name]
+
+    def _add(
+        self, number: int, lap: int, measured: Measurement, scalars: dict[str, float], images: dict[str, Any]
+    ) -> None:
+        name = measured.name
+        if images:
+            self.grids.release()
+        if name in self._windows and self._windows[name].lap != lap:
+            self._close(name)
+        if (board := self._board(name)) is not None:
+            board.reach(number, lap)
+            for tag, batches in images.items():
+                board.image(number, tag, batches)
+        window = self._windows.setdefault(name, _Window(lap, measured.start_ns))
+        window.add(number, measured, scalars)
+        if window.steps >= _settings.TRAINING_LOG_EVERY.read():
+            self._close(name)
+
+    def _close(self, name: str) -> None:
+        window = self._windows.pop(name)
+        means = {key: total / count for key, (total, count) in window.sums.items()}
+        seconds = (window.end_ns - window.start_ns) / 1e9
+        steps = f"{window.steps} step{'s' * (window.steps != 1)} in {seconds:.3f} s"
+        line = printable(
+            "  ".join([f"{name} {window.last}", steps, *(f"{k}={v:.6g}" for k, v in means.items())])
+        )
+        announce(_channel, line)
+        if (path := _settings.TRAINING_LOG_FILE.read()) is not None:
+            try:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                with open(path, "a", encoding="utf-8") as file:
+                    file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n")
+            except OSError as error:
+                warn_once(path, "%s can't be written: %s", _settings.TRAINING_LOG_FILE.name, str(error))
+        if (board := self._board(name)) is not None:
+            if window.gpu_ms:
+                means["gpu.elapsed_ms"] = sum(window.gpu_ms) / len(window.gpu_ms)
+            if window.peak is not None:
+                means["gpu.memory.peak_bytes"] = window.peak
+            board.scalars(window.last, means)
+
+
+_log: _Log | None = None
+
+
+def is_kept_here() -> bool:
+    rank = _rank.current()
+    return rank is None or rank.rank == 0
+
+
+def prepare() -> bool:
+    """Called as a step opens. Says whether TensorBoard wants it measured, sampled or not."""
+    global _log
+    if not is_kept_here():
+        return False
+    if _log is None:
+        with lifecycle.lock:
+            _log = _log or _Log()
+    return bool(_settings.TENSORBOARD_DIR.text()) and is_available()
+
+
+def add(
+    number: int, lap: int, measured: Measurement, scalars: dict[str, float], images: dict[str, Any]
+) -> None:
+    if (
+        (log := _log) is None
+        or (measured.rank is not None and measured.rank.rank != 0)
+        or measured.unfinished
+    ):
+        return
+    if len(log.inbox) >= _MAX_WAITING_STEPS:
+        warn_once("training log", "the training log can't keep up, and leaves steps out.")
+        return
+    if images and not log.grids.acquire(blocking=False):
+        warn_once(
+            "grids", "TensorBoard's pictures come faster than they can be written, and some are left out."
+        )
+        images = {}
+    log.inbox.append((number, lap, measured, scalars, images))
+    log.errand.request()
+
+
+def _flush(last: bool) -> None:
+    if (log := _log) is not None:
+        if last:
+            log.inbox.append(None)
+        log.errand.request().done.wait()
+
+
+lifecycle.flushers.append(_flush)
+
+
+@in_child
+def _forget() -> None:
+    global _log
+    _log = None
