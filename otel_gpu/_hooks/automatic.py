@@ -85,7 +85,7 @@ def _hook() -> None:
     instrument.shared.acquire()
     _optimizer_patch.acquire()
     common.choose_parent = _steps.choose_parent
-    loading.before_fetch = _steps.end_evaluation
+    loading.before_fetch = _steps.before_fetch
     optimizers.after_step = _steps.after_step
     steps.on_explicit.append(_steps.switch_off)
     lifecycle.on_finish.insert(0, _steps.end_all)

@@ -34,12 +34,19 @@ class AutoSteps:
         self._step: _call.Call | None = None
         self._evaluation: Any = None
         self._calls = 0
+        self._fetched = False
 
     def optimizer_made(self) -> None:
         """A program without one does not train. A new one may begin a new training."""
         self._has_optimizer, self._first = True, None
 
+    def before_fetch(self) -> None:
+        """A fetch that finds no batch counts too: Accelerate reads one ahead, and still has the last."""
+        self.end_evaluation()
+        self._fetched = True
+
     def before_forward(self, module: Any) -> None:
+        fetched, self._fetched = self._fetched, False
         if not self._enabled:
             if steps.enclosing() is None:
                 loading.release()
@@ -52,7 +59,7 @@ class AutoSteps:
             if self._has_optimizer and not self._is_open():
                 self._step, self._calls = steps.begin(Spec(_NAME), *steps.take_number(_NAME, None)), 0
             loading.release(self._step)
-        elif loading.held:  # a batch, and no gradients
+        elif fetched:  # a batch, and no gradients
             self.end_evaluation()
             root = Context() if self._is_open() else None
             self._evaluation = _call.begin(

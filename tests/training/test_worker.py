@@ -43,7 +43,8 @@ def test_a_spawned_process_gets_the_context_and_the_settings_but_no_secret(progr
             otel_gpu.configure(service_name="driver")
             with otel_gpu.span("launch"):
                 print(json.dumps(pool.apply(otel_gpu.worker(report))))
-                pool.apply_async(fail).wait()
+                (process := multiprocessing.get_context("spawn").Process(target=fail)).start()
+                process.join()
             pool.terminate()
         """,
         OTEL_GPU_SIGTERM="false",
