@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -18,6 +19,9 @@ for name in list(os.environ):
         "TRACEPARENT",
     ):
         del os.environ[name]
+
+# A shell starts background jobs with SIGINT ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 try:
     cudasim.load()
