@@ -1,0 +1,190 @@
+"""What tracing costs, side by side with the alternatives. Linux only.
+
+    python -m benchmarks.overhead [--only PART ...] [--rounds N]
+
+Each contender has a process of its own, which exports over OTLP/HTTP to a receiver in this one. They take
+turns, round after round, so that a slow moment of the machine hits all alike. Figures are medians.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from statistics import median
+
+from benchmarks.contenders import CONTENDERS
+from tests import cudasim
+from tests.support.receiver import Receiver
+
+NONE, PLAIN, BY_HAND, _, TIME_ONLY, OURS = CONTENDERS
+SPANS = 2000
+
+
+class Counting(Receiver):
+    count = 0
+
+    def _take(self, request):
+        self.count += sum(len(scope.spans) for each in request.resource_spans for scope in each.scope_spans)
+
+
+class Contender:
+    def __init__(self, name):
+        self.receiver = Counting()
+        env = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")}
+        env |= cudasim.environment() | {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": self.receiver.http(),
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-m", "benchmarks.workloads", name]
+        self.process = subprocess.Popen(
+            command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def ask(self, *request):
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def delivered(self, *request):
+        """The answer, and how many spans arrived meanwhile."""
+        before = self.receiver.count
+        return self.ask(*request), self.receiver.count - before
+
+    def close(self):
+        self.process.communicate()
+        self.receiver.close()
+
+
+class Benchmark:
+    def __init__(self, rounds):
+        self.rounds = rounds
+        self.all = {name: Contender(name) for name in CONTENDERS}
+        self.ours = self.all[OURS]
+        self.targets = []
+
+    def in_turns(self, measure, rounds):
+        """Each contender's answers, after a round to warm up."""
+        turns = [{name: measure(each) for name, each in self.all.items()} for _ in range(rounds + 1)][1:]
+        return {name: [turn[name] for turn in turns] for name in self.all}
+
+    def target(self, what, value, limit, unit):
+        self.targets.append(
+            [what, f"{value:.3g}{unit}", f"{limit:g}{unit}", "met" if value <= limit else "MISSED"]
+        )
+
+    def cost(self):
+        answers = self.in_turns(lambda each: each.delivered("spans", SPANS), self.rounds * 3)
+        caller, whole = {}, {}
+        for name, rounds in answers.items():
+            extra = [
+                [a - b for a, b in zip(got, bare, strict=True)]
+                for (got, _), (bare, _) in zip(rounds, answers[NONE], strict=True)
+            ]
+            if name != NONE:
+                caller[name] = median(each[0] for each in extra) / SPANS * 1e6
+                whole[name] = (
+                    median(each[1] / count for each, (_, count) in zip(extra, rounds, strict=True)) * 1e6
+                )
+        rows = [[name, f"{caller[name]:.1f} µs", f"{whole[name]:.1f} µs"] for name in caller]
+        table(["CPU time", "Caller, a span", "Whole process, a delivered span"], rows)
+        self.target("Caller, time only, against a plain span", caller[TIME_ONLY] / caller[PLAIN], 1, "×")
+        self.target("Caller, with peak memory, against by hand", caller[OURS] / caller[BY_HAND], 0.4, "×")
+        self.target("Whole process, against by hand", whole[OURS] / whole[BY_HAND], 1, "×")
+
+    def _slowdown(self, title, limit, *request):
+        answers = self.in_turns(lambda each: each.ask(*request), self.rounds)
+        ratios = {
+            name: median(a / b for a, b in zip(answers[name], answers[NONE], strict=True)) for name in answers
+        }
+        rows = [[name, f"{median(answers[name]) * 1e3:.3f} ms", f"{ratios[name]:.3f}×"] for name in answers]
+        table([title, "Time", "Against no tracing"], rows)
+        self.target(title, ratios[OURS], limit, "×")
+
+    def pipelined(self):
+        self._slowdown(
+            "Regions of 1 ms host and 1 ms GPU", 1.12, "pipelined", self.ours.ask("rounds_per_ms"), 1600
+        )
+
+    def training(self):
+        self._slowdown("Transformer step with 20 spans", 1.01, "training", 8)
+
+    def pauses(self):
+        answers = {name: self.all[name].ask("pauses", 10) for name in (NONE, PLAIN, OURS)}
+        rows = [[name, *(f"{gap * 1e3:.2f} ms" for gap in gaps)] for name, gaps in answers.items()]
+        table(["Longest pause between two spans", "p99", "Maximum"], rows)
+
+    def off(self):
+        off, debug, block = (seconds * 1e6 for seconds in self.ours.ask("switched_off"))
+        self.target("Level off, over the bare call", off, 0.3, " µs")
+        self.target("A debug span at info, over the bare call", debug, 0.3, " µs")
+        print(f"A `with` block at level off costs {block:.2f} µs.\n")
+
+    def idle(self):
+        self.target("Idle process, of a core", self.ours.ask("idle", 10) * 100, 0.1, "%")
+
+    def open(self):
+        for nested, how in ((True, "nested"), (False, "side by side")):
+            pairs = [
+                [self.ours.ask("while_open", n, nested, SPANS) for n in (1000, 10)]
+                for _ in range(self.rounds)
+            ]
+            self.target(
+                f"1,000 spans open against 10, {how}", median(many / few for many, few in pairs), 2, "×"
+            )
+
+    def million(self):
+        fresh = Contender(OURS)
+        tenths, count = fresh.delivered("marathon", 1_000_000, 8, 5000)
+        fresh.close()
+        costs, sizes = zip(*tenths, strict=True)
+        print(
+            "A million spans, the callers' µs a span in each tenth:",
+            *(f"{cost * 1e6:.0f}" for cost in costs),
+            "\n",
+        )
+        self.target("A million spans from 8 threads at 5,000 a second: lost", 1_000_000 - count, 0, "")
+        self.target("The same: growth after the first 100,000", (max(sizes) - sizes[0]) / 1e6, 10, " MB")
+        self.target(
+            "The same: cost in the second half against the first",
+            median(costs[5:]) / median(costs[:5]),
+            1.2,
+            "×",
+        )
+
+
+def table(header, rows):
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+    print(flush=True)
+
+
+def main():
+    parts = ["cost", "pipelined", "training", "pauses", "off", "idle", "open", "million"]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--only", nargs="+", choices=parts, default=parts, metavar="PART", help=", ".join(parts)
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    benchmark = Benchmark(args.rounds)
+    try:
+        devices = {each.ask("device") for each in benchmark.all.values()}
+        where = (
+            f"a GPU: {devices.pop()}" if cudasim.has_real_gpu() else "the simulated CUDA runtime, not a GPU"
+        )
+        print(f"On {where}. Python {platform.python_version()}, {os.cpu_count()} cores.\n")
+        for part in args.only:
+            getattr(benchmark, part)()
+    finally:
+        for each in benchmark.all.values():
+            each.close()
+    table(["Target", "Measured", "At most", ""], benchmark.targets)
+    return any(row[-1] != "met" for row in benchmark.targets)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,190 @@
+"""What the overhead benchmark runs. One process serves one contender, and answers lines of JSON."""
+
+import contextvars
+import functools
+import json
+import os
+import sys
+import threading
+import time
+import timeit
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import otel_gpu
+from benchmarks.contenders import CONTENDERS
+from tests.support import gpu
+
+
+def compute(rounds):
+    """Host work. It is a fixed amount, not a fixed time, so what other threads take from it shows."""
+    total = 0
+    for number in range(rounds):
+        total += number
+    return total
+
+
+def allocate():
+    """The smallest region that moves the peak, so that the counter must really be reset."""
+    torch.empty(1024, device="cuda")
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+class Workloads:
+    def __init__(self, contender):
+        gpu.start()
+        self.trace, self.flush = CONTENDERS[contender]()
+
+    def rounds_per_ms(self):
+        return round(100 / min(timeit.repeat(lambda: compute(100_000), number=1, repeat=50)))
+
+    def device(self):
+        return torch.cuda.get_device_name()
+
+    def spans(self, count):
+        """CPU seconds of the caller, and of the whole process until all is delivered."""
+        region = self.trace(allocate)
+        process, caller = time.process_time(), time.thread_time()
+        for _ in range(count):
+            region()
+        caller = time.thread_time() - caller
+        self.flush()
+        return caller, time.process_time() - process
+
+    def _timed(self, action, times):
+        """Wall seconds. Export goes on meanwhile, for this round's spans and the last one's."""
+        start = time.perf_counter()
+        for _ in range(times):
+            action()
+        torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        self.flush()
+        return seconds / times
+
+    def pipelined(self, rounds, times):
+        @self.trace
+        def region():
+            compute(rounds)
+            allocate()
+            gpu.work(1)
+
+        return self._timed(region, times)
+
+    @functools.cached_property
+    def _training_step(self):
+        """Twenty spans: the step, forward, sixteen layers, backward and the optimizer."""
+        make = functools.partial(
+            torch.nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True, device="cuda"
+        )
+        layers = [make() for _ in range(16)]
+        optimizer = torch.optim.SGD([p for layer in layers for p in layer.parameters()], lr=1e-4)
+        inputs = torch.randn(32, 256, 768, device="cuda")
+        run_layer = self.trace(lambda layer, x: layer(x))
+        forward = self.trace(
+            lambda: functools.reduce(lambda x, layer: run_layer(layer, x), layers, inputs).mean()
+        )
+        backward = self.trace(lambda loss: loss.backward())
+        update = self.trace(lambda: (optimizer.step(), optimizer.zero_grad()))
+
+        @self.trace
+        def step():
+            with sdpa_kernel(SDPBackend.MATH):
+                backward(loss := forward())
+            update()
+            loss.item()
+
+        step()
+        return step
+
+    def training(self, times):
+        return self._timed(self._training_step, times)
+
+    def pauses(self, seconds):
+        """A caller that runs small operators, and a span each millisecond. For each span: the longest gap."""
+        region, tensor, clock = self.trace(allocate), torch.ones(1), time.perf_counter
+        longest, end = [], clock() + seconds
+        while clock() < end:
+            region()
+            gap, last = 0, clock()
+            until = last + 0.001
+            while last < until:
+                tensor.add_(1)
+                now = clock()
+                gap, last = max(gap, now - last), now
+            longest.append(gap)
+        self.flush()
+        longest.sort()
+        return longest[len(longest) * 99 // 100], longest[-1]
+
+    def switched_off(self):
+        """Seconds more than the bare call: at level off, for a debug span at info, and for a block at off."""
+
+        def bare(x):
+            return x
+
+        def block(x):
+            with otel_gpu.span("block"):
+                return x
+
+        def cost(function):
+            return min(timeit.repeat(lambda: function(1), number=20_000, repeat=40)) / 20_000
+
+        debug = cost(otel_gpu.span(level="debug")(bare)) - cost(bare)
+        otel_gpu.set_level("off")
+        off, block_off = cost(otel_gpu.span(bare)) - cost(bare), cost(block) - cost(bare)
+        otel_gpu.set_level("info")
+        return off, debug, block_off
+
+    def idle(self, seconds):
+        """The share of a core."""
+        self.spans(100)
+        time.sleep(2)
+        start = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - start) / seconds
+
+    def while_open(self, others, nested, count):
+        """The caller's CPU seconds for a span, with that many others open: nested, or side by side."""
+        shared = contextvars.Context()
+        opened = [(shared if nested else contextvars.Context(), otel_gpu.span("open")) for _ in range(others)]
+        for context, block in opened:
+            context.run(block.__enter__)
+        caller, _ = shared.run(self.spans, count)
+        for context, block in reversed(opened):
+            context.run(block.__exit__, None, None, None)
+        self.flush()
+        return caller / count
+
+    def marathon(self, count, threads, rate):
+        """For each tenth of the spans: the callers' CPU seconds a span, and the resident bytes after it."""
+        region, tenths = self.trace(allocate), []
+
+        def work(spent):
+            start, cpu = time.perf_counter(), time.thread_time()
+            for done in range(0, count // 10 // threads, 25):
+                for _ in range(25):
+                    region()
+                time.sleep(max(start + (done + 25) * threads / rate - time.perf_counter(), 0))
+            spent.append(time.thread_time() - cpu)
+
+        for _ in range(10):
+            spent = []
+            workers = [threading.Thread(target=work, args=[spent]) for _ in range(threads)]
+            for action in (threading.Thread.start, threading.Thread.join):
+                for worker in workers:
+                    action(worker)
+            tenths.append((sum(spent) / (count / 10), resident_bytes()))
+        self.flush()
+        return tenths
+
+
+if __name__ == "__main__":
+    workloads = Workloads(sys.argv[1])
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(getattr(workloads, name)(*arguments)), flush=True)
