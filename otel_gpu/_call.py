@@ -84,9 +84,10 @@ class Call:
     shed = False
     #: Called on the resolver's thread with the measurement, before the provider's span ends.
     on_measured: Callable[[Measurement], None] | None = None
+    #: The clock that ends it.
+    now: Callable[[], int] = time_ns
     tally: Tally | None = None  # the resolver's
     stretch: _cuda.Stretch | None = None
-    _device: int | None = None
     _observation: Observation | None = None
     _paused: tuple[Context, list[Call]] | None = None
     _left_out_of_turn = False
@@ -115,7 +116,8 @@ class Call:
         outer = get_current()
         parent = outer if spec.context is None else spec.context
         above: Any = parent.get(_SPAN)
-        self.parent: Call | None = _nearest_open((type(above) is Handle and above._call) or parent.get(_CALL))
+        nearest: Any = (type(above) is Handle and above._call) or parent.get(_CALL)
+        self.parent: Call | None = _nearest_open(nearest) if nearest and nearest.end_ns else nearest
         if above is None and spec.context is None and (above := _state.inherited_parent) is not None:
             parent = trace.set_span_in_context(above, parent)
         self.rank = _rank.current()
@@ -127,7 +129,7 @@ class Call:
         self.span = span
         self.handle = Handle(span, shown.get_span_context(), self, spec.attribute_bytes)
         self._outer: Context | None = outer
-        self._device = spec.device
+        self._device: int | None = spec.device
         _open[self] = True
         base = outer if spec.context is None else {**outer, **spec.context}
         attach(Context({**base, _SPAN: self.handle, _CALL: self}))
@@ -138,11 +140,8 @@ class Call:
             self._observation = _state.observer(self)
         self.measured = self.recording or self.always_measured or _outputs.count_all()
         if self.measured and not spec.host_only:
-            self._open_stretch(now)
+            self.stretch = _cuda.Stretch(self, spec.device, spec.stream, now)
         return True
-
-    def _open_stretch(self, now: int) -> None:
-        self.stretch = _cuda.Stretch(self, self._device, self.spec.stream, now)
 
     def _close_stretch(self) -> None:
         if (stretch := self.stretch) is not None:
@@ -165,20 +164,17 @@ class Call:
         self.close(error)
         try:
             outer, self._outer = self._outer, None
-            if get_current().get(_CALL) is not self:
+            if inner is not self:
                 # A plain generator's block and its consumer's spans need not end in order. The context is
                 # another span's now, and whoever would restore ours later skips it.
                 self._outer, self._left_out_of_turn = outer, True
                 return
-            while outer is not None and (stale := _left_behind(outer)) is not None:
+            while outer and (stale := _left_behind(outer)) is not None:
                 outer = stale._outer
             if outer is not None:
                 attach(outer)
         except Exception:
             own_failure()
-
-    def now(self) -> int:
-        return time_ns()
 
     def is_inside(self, other: Call) -> bool:
         above = None if self.end_ns else self.parent
@@ -256,7 +252,7 @@ class Call:
                     if call._observation is not None:
                         call._observation.resume()
                     if call.measured and not call.spec.host_only:
-                        call._open_stretch(time_ns())
+                        call.stretch = _cuda.Stretch(call, call._device, call.spec.stream, time_ns())
         except Exception:
             own_failure()
 

@@ -7,17 +7,21 @@ up in every operator, so without pauses the program would meet that wait again a
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 _SLICE = 0.0003
 _PAUSE = 0.00005
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, hurry: Callable[[], bool] = lambda: False) -> None:
+        """`hurry` says whether work is piling up. There is then no pause."""
+        self._hurry = hurry
         self._until = time.perf_counter() + _SLICE
 
-    def breathe(self, hurry: bool) -> None:
-        """Lets other threads run if the slice is over, unless work is piling up."""
-        if not hurry and time.perf_counter() >= self._until:
-            time.sleep(_PAUSE)
+    def breathe(self) -> None:
+        """Lets other threads run if the slice is over."""
+        if time.perf_counter() >= self._until:
+            if not self._hurry():
+                time.sleep(_PAUSE)
             self._until = time.perf_counter() + _SLICE

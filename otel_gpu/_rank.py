@@ -20,6 +20,7 @@ _LAUNCHERS = (
 _raw: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _encode = getattr(os.environ, "encodekey", str) if _raw is not os.environ else str
 _KEYS = [_encode(name) for names in _LAUNCHERS for name in names]
+_RANK_KEYS, _names = _KEYS[::3], _raw.keys()
 
 
 class Rank(NamedTuple):
@@ -31,6 +32,8 @@ class Rank(NamedTuple):
 def current() -> Rank | None:
     """The rank as of now, or None in a single process."""
     group = process_group()
+    if group is None and _names.isdisjoint(_RANK_KEYS):
+        return None
     values = tuple(map(_raw.get, _KEYS))
     return _launched(values) if group is None else _in_group(group.rank(), group.size(), values)
 

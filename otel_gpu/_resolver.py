@@ -78,7 +78,7 @@ class _Resolver:
 
     def turn(self) -> float:
         """Does all that can be done now, and says how many seconds to wait for more."""
-        pace = _pacing.Pace()
+        pace = _pacing.Pace(self._is_behind)
         _outputs.refresh()
         for _ in range(len(self.inbox)):
             try:
@@ -158,7 +158,10 @@ class _Resolver:
             _outputs.emit(call, _measurement(call, tally))
         except Exception:
             own_failure()
-        pace.breathe(hurry=len(self.inbox) + self.held_spans > 2048 or bool(self._drains))
+        pace.breathe()
+
+    def _is_behind(self) -> bool:
+        return len(self.inbox) + self.held_spans > 2048 or bool(self._drains)
 
 
 def _measurement(call: Call, tally: Tally) -> Measurement:

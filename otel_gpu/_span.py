@@ -37,8 +37,8 @@ class Scope:
     def _begin(self, frame: FrameType) -> _call.Call | None:
         if self._spec.level > _state.threshold:
             return None
-        code = frame.f_code
-        return _call.begin(self._spec, self._spec.name or getattr(code, "co_qualname", code.co_name))
+        name = self._spec.name or getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+        return _call.begin(self._spec, name)
 
     def _enter(self, frame: FrameType) -> Span:
         call = self._begin(frame)

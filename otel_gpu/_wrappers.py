@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, TypeVar, cast
 
 from otel_gpu import _call, _state
-from otel_gpu._cuda import compiling
+from otel_gpu._cuda import compiling, quickest_check
 from otel_gpu._spec import Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,7 +96,7 @@ def _maker(
 
 
 def _plain(function: AnyCallable, spec: Spec, name: str, code: str) -> AnyCallable:
-    level = spec.level
+    level, compiling = spec.level, quickest_check()
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         if compiling() or level > _state.threshold or (call := _call.begin(spec, name, code)) is None:

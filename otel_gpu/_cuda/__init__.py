@@ -8,7 +8,7 @@ Another accelerator would need this interface:
 - `Device`: a name, and its memory.
 """
 
-from otel_gpu._cuda.compiler import compiling, in_compiled_region
+from otel_gpu._cuda.compiler import compiling, in_compiled_region, quickest_check
 from otel_gpu._cuda.devices import Device, Lane, devices
 from otel_gpu._cuda.readback import Readback
 from otel_gpu._cuda.runtime import is_out_of_memory, parse_target, versions
@@ -27,6 +27,7 @@ __all__ = [
     "is_out_of_memory",
     "on_work",
     "parse_target",
+    "quickest_check",
     "start",
     "versions",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 
 def compiling() -> bool:
@@ -11,6 +12,12 @@ def compiling() -> bool:
         return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
     except (KeyError, AttributeError):
         return False
+
+
+def quickest_check() -> Callable[[], bool]:
+    """`compiling`, less its detour if torch is imported already."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return getattr(compiler, "is_dynamo_compiling", compiling)
 
 
 def in_compiled_region() -> bool:

@@ -55,14 +55,15 @@ class Lane:
         if len(recent) < MAX_AHEAD or recent[0].reached:
             return False
         # The resolver may only be late, so ask the device, without waiting.
-        work = recent[_AHEAD_STEP]
-        if (event := work.end) is not None:
-            with runtime.querying(self.device.index):
-                if not event.query() and not work.reached:
-                    return True
-        for _ in range(_AHEAD_STEP):
-            recent.popleft()
-        return False
+        with self.device.lock, runtime.querying(self.device.index):
+            if len(recent) < MAX_AHEAD:  # another thread has just asked
+                return False
+            for count in (MAX_AHEAD - _AHEAD_STEP, _AHEAD_STEP):
+                if (event := (work := recent[count]).end) is None or event.query() or work.reached:
+                    for _ in range(count):
+                        recent.popleft()
+                    return False
+        return True
 
 
 class Device:
@@ -115,7 +116,9 @@ class Device:
         except IndexError:
             if len(self._events) >= MAX_EVENTS:
                 return None
-            self._events.append(event := self.torch.cuda.Event(enable_timing=True))
+            # The base class, whose methods torch.cuda.Event only wraps in Python.
+            kind = getattr(self.torch._C, "_CudaEventBase", self.torch.cuda.Event)
+            self._events.append(event := kind(enable_timing=True))
             return event
 
     def clock_time(self, event: Any) -> int:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from operator import gt, itemgetter
 from typing import Any
 
 Stats = dict[Any, Any]
 _POOLS = "reserved_bytes_by_private_pools"
+_peak = itemgetter("peak")
 
 
 def _counters(stats: Stats, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Stats]]:
@@ -68,9 +70,12 @@ class Ledger:
         # The fast reader's cost does not grow with the number of graph pools, which it leaves out.
         usable = read_fast is not None and set(paths) <= {path for path, _ in _counters(read_fast(index))}
         self.read: Callable[[int], Stats] = read_fast if usable else read_all
-        self._nested = [path for path in paths if len(path) == 2]
-        self._flat = [path[0] for path in paths if len(path) == 1]
-        self._erased: list[int] = []
+        # In the order in which `begin` meets them.
+        found = [path for path, _ in _counters(self.read(index)) if path[0] != _POOLS]
+        self._paths = [path for path in found if len(path) == 2] + [path for path in found if len(path) == 1]
+        self._groups = itemgetter(*dict.fromkeys(path[0] for path in found if len(path) == 2))
+        self._singles = itemgetter(*(path[0] for path in found if len(path) == 1))
+        self._erased = [0] * len(self._paths)
         self._erased_in_pools: dict[tuple[Any, ...], int] = {}
         self._frees = 0
 
@@ -84,9 +89,10 @@ class Ledger:
                 self._keep_pools()
                 self._frees = stats.get("num_device_free", -1)
             self._reset(self._index)
-            peaks = [stats[a][b]["peak"] for a, b in self._nested] + [stats[a]["peak"] for a in self._flat]
-            if peaks != (erased := self._erased):
-                self._erased = [a if a > b else b for a, b in zip(peaks, erased or peaks)]  # noqa: B905
+            peaks = [counter["peak"] for group in self._groups(stats) for counter in group.values()]
+            peaks += map(_peak, self._singles(stats))
+            if any(map(gt, peaks, self._erased)):
+                self._erased = [*map(max, peaks, self._erased)]
         self.peaks.add(peak)
         return self.peaks.mark(), current
 
@@ -103,11 +109,10 @@ class Ledger:
 
     def restore(self, stats: Stats) -> None:
         """Puts what our resets erased back into a reading of the program's."""
-        paths = [*self._nested, *((name,) for name in self._flat)]
-        erased = dict(zip(paths, self._erased, strict=False)) | self._erased_in_pools
+        erased = dict(zip(self._paths, self._erased, strict=True)) | self._erased_in_pools
         for path, counter in _counters(stats):
             counter["peak"] = max(counter["peak"], erased.get(path, 0))
 
     def before_program_reset(self) -> None:
         self.peaks.add(self.now()[0])
-        self._erased, self._erased_in_pools = [], {}
+        self._erased, self._erased_in_pools = [0] * len(self._paths), {}

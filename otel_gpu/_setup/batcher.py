@@ -26,18 +26,20 @@ from otel_gpu._setup.errands import Flush
 MAX_QUEUE_BYTES = 128 * 1024 * 1024
 _MAX_BATCH_BYTES = 2 * 1024 * 1024  # a gRPC receiver refuses a request over 4 MiB
 _REST_AFTER_FAILURE = 1.0
+_NUMBERS = frozenset({int, float, bool})
 
 
-class _Batch(list[ReadableSpan]):
+class Batch(list[ReadableSpan]):
     """An exporter encodes as it iterates, so this is where encoding can be cut into slices."""
 
-    hurry: Callable[[], bool]
+    def __init__(self, hurry: Callable[[], bool]) -> None:
+        self.hurry = hurry
 
     def __iter__(self) -> Iterator[ReadableSpan]:
-        pace = _pacing.Pace()
+        pace = _pacing.Pace(self.hurry)
         for span in super().__iter__():
             yield span
-            pace.breathe(self.hurry())
+            pace.breathe()
 
 
 def weigh(span: ReadableSpan) -> int:
@@ -47,7 +49,7 @@ def weigh(span: ReadableSpan) -> int:
     for holder in holders:
         if attributes := holder.attributes:
             values = (attributes.copy() if hasattr(attributes, "copy") else attributes).values()
-            weight += 64 * len(values) + sum([_values.size(v) for v in values if isinstance(v, str | tuple)])
+            weight += 64 * len(values) + sum([_values.size(v) for v in values if type(v) not in _NUMBERS])
     return weight
 
 
@@ -169,8 +171,7 @@ class Batcher:
             if self._exporter is None:
                 with standard.tidied():
                     self._exporter = self._make_exporter()
-            batch = _Batch()
-            batch.hurry = lambda: len(self._queue) > min(4096, self._queue_size // 2) or bool(self._flushes)
+            batch = Batch(lambda: len(self._queue) > min(4096, self._queue_size // 2) or bool(self._flushes))
             ours = resource.of_this_process()
             for span in spans:
                 if span.instrumentation_scope is None or span.instrumentation_scope.name != _tracer.SCOPE:

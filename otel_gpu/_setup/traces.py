@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
 
-from otel_gpu import _ids, _settings, _state
+from otel_gpu import _settings, _state
 from otel_gpu._log import own_failure, warn_once
-from otel_gpu._setup import lifecycle, otlp, resource, standard
+from otel_gpu._setup import drafts, encoding, lifecycle, otlp, resource, standard
 from otel_gpu._setup.batcher import Batcher, weigh
 from otel_gpu._setup.errands import Flush
 from otel_gpu._setup.files import FileExporter
@@ -40,10 +39,16 @@ def unknown_exporter(variable: str, name: str, allowed: str) -> str:
     return f"{name!r} in {variable} is ignored: it must be {allowed} or an installed exporter"
 
 
+def _otlp_exporter(to: otlp.Destination) -> SpanExporter:
+    made: SpanExporter = otlp.exporter(to)
+    encoding.speed_up(sys.modules[type(made).__module__])
+    return made
+
+
 def _recipe(name: str) -> Recipe:
     if name == "otlp":
         to = otlp.destination("traces")
-        return str(to), functools.partial(otlp.exporter, to)
+        return str(to), functools.partial(_otlp_exporter, to)
     if name == "console":
         return "the console", lambda: ConsoleSpanExporter(out=sys.stdout)
     return f"the {name} exporter", lambda: standard.plug_in("opentelemetry_traces_exporter", name).load()()
@@ -115,13 +120,10 @@ def _sampler() -> sampling.Sampler:
         except Exception as error:
             warn_once(name, "%s=%s is ignored: %s", standard.SAMPLER.name, name, str(error))
             return sampling.DEFAULT_ON
-    return sampler if root == name else sampling.ParentBased(sampler)
+    if root == name:
+        return sampler
+    return sampling.DEFAULT_ON if sampler is sampling.ALWAYS_ON else sampling.ParentBased(sampler)
 
 
 def provider(pipeline: Pipeline) -> TracerProvider:
-    generator: Any = _ids.IdGenerator()
-    made = TracerProvider(
-        _sampler(), resource.of_this_process(), shutdown_on_exit=False, id_generator=generator
-    )
-    made.add_span_processor(pipeline)
-    return made
+    return drafts.Provider(_sampler(), resource.of_this_process(), pipeline)
