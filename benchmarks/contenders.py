@@ -5,6 +5,7 @@ import os
 import time
 
 import torch
+from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -16,9 +17,14 @@ def untraced():
     return lambda function: function, lambda: None
 
 
-def _with_sdk(measure):
+def _sdk_provider():
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(), max_queue_size=32_768))
+    return provider
+
+
+def _with_sdk(measure):
+    provider = _sdk_provider()
     tracer = provider.get_tracer("benchmark")
 
     def decorate(function):
@@ -69,6 +75,22 @@ def ours(memory="peak"):
     return otel_gpu.span, functools.partial(otel_gpu.flush, 120)
 
 
+def ours_as_a_block():
+    def decorate(function):
+        def traced(*args):
+            with otel_gpu.span("block"):
+                return function(*args)
+
+        return traced
+
+    return decorate, ours()[1]
+
+
+def ours_on_their_provider():
+    trace.set_tracer_provider(_sdk_provider())
+    return ours()
+
+
 CONTENDERS = {
     "no tracing": untraced,
     "plain SDK span": plain_span,
@@ -76,4 +98,9 @@ CONTENDERS = {
     "synchronizing timer": synchronizing_timer,
     "otel_gpu, time only": functools.partial(ours, "off"),
     "otel_gpu": ours,
+}
+#: Other ways of using otel_gpu, of which only the cost per span is measured.
+VARIANTS = {
+    "otel_gpu, `with` block": ours_as_a_block,
+    "otel_gpu, application's provider": ours_on_their_provider,
 }

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from statistics import median
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, VARIANTS
 from tests import cudasim
 from tests.support.receiver import Receiver
 
@@ -59,22 +59,22 @@ class Contender:
 class Benchmark:
     def __init__(self, rounds):
         self.rounds = rounds
-        self.all = {name: Contender(name) for name in CONTENDERS}
+        self.all = {name: Contender(name) for name in CONTENDERS | VARIANTS}
         self.ours = self.all[OURS]
         self.targets = []
 
-    def in_turns(self, measure, rounds):
+    def in_turns(self, names, measure, rounds):
         """Each contender's answers, after a round to warm up."""
-        turns = [{name: measure(each) for name, each in self.all.items()} for _ in range(rounds + 1)][1:]
-        return {name: [turn[name] for turn in turns] for name in self.all}
+        turns = [{name: measure(self.all[name]) for name in names} for _ in range(rounds + 1)][1:]
+        return {name: [turn[name] for turn in turns] for name in names}
 
     def target(self, what, value, limit, unit):
         self.targets.append(
-            [what, f"{value:.3g}{unit}", f"{limit:g}{unit}", "met" if value <= limit else "MISSED"]
+            [what, f"{value:.4g}{unit}", f"{limit:g}{unit}", "met" if value <= limit else "MISSED"]
         )
 
     def cost(self):
-        answers = self.in_turns(lambda each: each.delivered("spans", SPANS), self.rounds * 3)
+        answers = self.in_turns(self.all, lambda each: each.delivered("spans", SPANS), self.rounds * 5)
         caller, whole = {}, {}
         for name, rounds in answers.items():
             extra = [
@@ -93,7 +93,7 @@ class Benchmark:
         self.target("Whole process, against by hand", whole[OURS] / whole[BY_HAND], 1, "×")
 
     def _slowdown(self, title, limit, *request):
-        answers = self.in_turns(lambda each: each.ask(*request), self.rounds)
+        answers = self.in_turns(CONTENDERS, lambda each: each.ask(*request), self.rounds)
         ratios = {
             name: median(a / b for a, b in zip(answers[name], answers[NONE], strict=True)) for name in answers
         }

@@ -14,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import otel_gpu
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, VARIANTS
 from tests.support import gpu
 
 
@@ -38,7 +38,7 @@ def resident_bytes():
 class Workloads:
     def __init__(self, contender):
         gpu.start()
-        self.trace, self.flush = CONTENDERS[contender]()
+        self.trace, self.flush = (CONTENDERS | VARIANTS)[contender]()
 
     def rounds_per_ms(self):
         return round(100 / min(timeit.repeat(lambda: compute(100_000), number=1, repeat=50)))
