@@ -33,6 +33,8 @@ def get() -> trace.Tracer | None:
 def of(provider: trace.TracerProvider) -> trace.Tracer:
     """A tracer of our own. What is changed on it leaves the application's other tracers as they are."""
     tracer: Any = provider.get_tracer(SCOPE, __version__)
+    if type(provider).__module__.startswith("otel_gpu."):  # the one that `configure()` builds
+        tracer = provider.drafting(tracer)  # type: ignore[attr-defined]
     generator = getattr(tracer, "id_generator", None)
     if generator is not None and not isinstance(generator, _ids.IdGenerator):
         standard = type(generator).__name__ == "RandomIdGenerator"

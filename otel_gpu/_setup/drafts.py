@@ -43,11 +43,9 @@ class Provider(sdk.TracerProvider):
         self.allows_drafts = False  # it is owed the SDK's own spans, from their start
         super().add_span_processor(span_processor)
 
-    def get_tracer(self, instrumenting_module_name: str, *args: Any, **kwargs: Any) -> trace.Tracer:
-        tracer = super().get_tracer(instrumenting_module_name, *args, **kwargs)
-        if instrumenting_module_name == _tracer.SCOPE and isinstance(tracer, sdk.Tracer):
-            return _Tracer(tracer, self)
-        return tracer
+    def drafting(self, tracer: trace.Tracer) -> trace.Tracer:
+        """For the library alone. Whoever calls `get_tracer` has the SDK's, under any name."""
+        return _Tracer(tracer, self) if isinstance(tracer, sdk.Tracer) else tracer
 
 
 class _Tracer(sdk.Tracer):
@@ -76,8 +74,8 @@ class _Tracer(sdk.Tracer):
             recording = bool(flags & 1)
         else:
             verdict = self.sampler.should_sample(context, trace_id, name, kind, attributes, links)
-            recording, state = verdict.decision.is_recording(), verdict.trace_state
-            flags = flags & 2 | verdict.decision.is_sampled()
+            recording, state = verdict.decision is not Decision.DROP, verdict.trace_state
+            flags = flags & 2 | (verdict.decision is Decision.RECORD_AND_SAMPLE)
             attributes = {**(attributes or {}), **(verdict.attributes or {})}
         own = SpanContext(trace_id, self.id_generator.generate_span_id(), False, _FLAGS[flags], state)
         if not recording:
@@ -170,7 +168,8 @@ class _Draft(trace.Span):
     def end(self, end_time: int | None = None) -> None:
         tracer, name, parent, kind, start_ns = self._start
         provider = tracer.provider
-        if self._full is not None or len(self._attributes) > provider.max_attributes:
+        attributes = self._attributes.copy()  # first: a reader on another thread may empty it at any time
+        if self._full is not None or len(attributes) > provider.max_attributes or not provider.allows_drafts:
             self._full_span().end(end_time)
             return
         finished = sdk.ReadableSpan(
@@ -178,7 +177,7 @@ class _Draft(trace.Span):
             self._context,
             parent,
             tracer.resource,
-            self._attributes,
+            attributes,
             kind=kind,
             start_time=start_ns,
             end_time=end_time or time_ns(),

@@ -1,0 +1,126 @@
+"""The quick way through our own provider must deliver what the SDK's spans and encoder deliver."""
+
+import pytest
+
+from tests.support.receiver import Receiver
+
+EVERY_KIND_OF_SPAN = """
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import SpanProcessor
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+    from otel_gpu import _ids, span
+
+    def remote(flags, **more):
+        header = f"00-{'ab' * 8}{'01' * 8}-{'cd' * 8}-{flags}"
+        return TraceContextTextMapPropagator().extract({"traceparent": header, **more})
+
+    otel_gpu.configure()
+    if os.environ["SDK_ONLY"] == "True":
+        trace.get_tracer_provider().add_span_processor(SpanProcessor())
+    _ids._random.seed(1)
+    values = {"text": "héllo", "empty": "", "no": False, "zero": 0, "low": -(2**63), "nan": float("nan")}
+    for _ in range(4):
+        with span("root", attributes=values) as root:
+            drafted = "Draft" in type(root._span).__name__
+            for kind in trace.SpanKind:
+                with span(kind.name, kind=kind) as child:
+                    child.set_attributes(values)
+            with span("list", attributes={"sizes": [1, 2], **values}):
+                pass
+            with span("event", attributes={"before": 1}) as child:
+                child.add_event("half way", {"n": 1})
+                child.set_attribute("after", 2)
+                child.update_name("renamed")
+            with span("linked", links=[trace.Link(root.get_span_context())]):
+                pass
+            with span("crowded") as child:
+                for n in range(200):
+                    child.set_attribute(f"key{n}", n)
+        for flags in ("00", "01", "03"):
+            for state in ({}, {"tracestate": "vendor=1"}):
+                with span("remote", context=remote(flags, **state)), span("below") as child:
+                    child.set_status(trace.StatusCode.ERROR, "no good")
+        try:
+            with span("failed"):
+                raise ValueError("on purpose")
+        except ValueError:
+            pass
+        with span("last") as last:
+            drafted |= "Draft" in type(last._span).__name__
+        if drafted:
+            print("drafted")
+"""
+
+
+def delivered(programs, protocol, **settings):
+    receiver = Receiver()
+    try:
+        path = programs.write(EVERY_KIND_OF_SPAN)
+        result = programs.finish(programs.launch(path, **receiver.settings(protocol), **settings))
+    finally:
+        receiver.close()
+    spans = sorted(receiver.spans, key=lambda span: span.start_time_unix_nano)
+    for span in spans:
+        assert 0 < span.start_time_unix_nano <= span.end_time_unix_nano
+        span.start_time_unix_nano = span.end_time_unix_nano = 0
+        for event in span.events:
+            event.time_unix_nano = 0
+    return "drafted" in result.out, list(map(str, spans))
+
+
+@pytest.mark.parametrize(
+    ("protocol", "settings"),
+    [
+        ("http/protobuf", {}),
+        ("grpc", {}),
+        ("http/protobuf", {"OTEL_TRACES_SAMPLER": "always_on"}),
+        (
+            "http/protobuf",
+            {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": 0.5},
+        ),
+        ("http/protobuf", {"OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": 4}),
+    ],
+)
+def test_a_receiver_cannot_tell_which_way_a_span_came(programs, protocol, settings):
+    drafted, quick = delivered(programs, protocol, SDK_ONLY=False, **settings)
+    also_drafted, usual = delivered(programs, protocol, SDK_ONLY=True, **settings)
+    assert drafted and not also_drafted
+    assert len(usual) > 40
+    assert quick == usual
+
+
+def test_reading_a_span_after_its_end_takes_nothing_from_it(programs):
+    result = programs.run("""
+        otel_gpu.configure()
+        with otel_gpu.span("work", attributes={"n": 1}) as span:
+            pass
+        batcher = otel_gpu._setup.lifecycle.pipeline.batchers[0]
+        while not batcher._accepted:
+            time.sleep(0.01)
+        print(json.dumps([span.name, span.attributes["n"]]))
+    """)
+    assert result.value == ["work", 1]
+    assert result.spans[0]["attributes"]["n"] == 1
+
+
+def test_a_processor_that_is_added_later_gets_the_open_spans_too(programs):
+    result = programs.run("""
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        otel_gpu.configure()
+        with otel_gpu.span("open"):
+            trace.get_tracer_provider().add_span_processor(SimpleSpanProcessor(theirs := InMemorySpanExporter()))
+            with trace.get_tracer("otel_gpu").start_as_current_span("under our name"), otel_gpu.span("later"):
+                pass
+        otel_gpu.flush()
+        print(json.dumps(sorted(span.name for span in theirs.get_finished_spans())))
+    """)
+    assert result.value == ["later", "open", "under our name"]
+    assert len(result.spans) == 3
+
+
+def test_the_limit_on_the_length_of_values_holds(programs):
+    code = "otel_gpu.configure()\nwith otel_gpu.span('work', attributes={'text': 'abcdef'}): pass"
+    (span,) = programs.run(code, OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT=3).spans
+    assert span["attributes"]["text"] == "abc"
