@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 import otel_gpu
 from otel_gpu.testing import capture
 from tests.support.programs import named, one
@@ -68,6 +70,7 @@ def on_loopback_only():
     return []
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Ray needs Python 3.11")
 def test_ray_train_workers_and_tasks_continue_the_drivers_trace(programs):
     script = programs.write(
         """
