@@ -12,7 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanKind
 
 from otel_gpu import _call, _state
-from otel_gpu._cuda import compiling
+from otel_gpu._cuda import compiling, nullcontext_will_do
 from otel_gpu._spec import Spec
 from otel_gpu._wrappers import wrap
 
@@ -78,6 +78,17 @@ class Scope:
         self._exit(sys._getframe(1), error)
 
 
+class _CompiledBlock:
+    def __enter__(self) -> Span:
+        return INVALID_SPAN
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+    def __call__(self, function: F) -> F:
+        return function
+
+
 class Block(Scope):
     """What `span(...)` returns: a `with` block, and a decorator."""
 
@@ -140,8 +151,10 @@ def span(
     """
     decorating = name is not None and not isinstance(name, str)
     if compiling():
-        # Dynamo knows nullcontext, and can break a graph inside it. Inside a class of ours it gives up.
-        return name if decorating else contextlib.nullcontext(INVALID_SPAN)
+        if decorating:
+            return name
+        # Dynamo can break a graph inside nullcontext. Inside a class of ours, it leaves the block uncompiled.
+        return contextlib.nullcontext(INVALID_SPAN) if nullcontext_will_do() else _CompiledBlock()
     spec = Spec(
         None if decorating else name, attributes, level, device, stream, kind, links, context, warn_after
     )

@@ -68,11 +68,8 @@ def keep_dynamo_out(*functions: Any) -> None:
     frames = sys.modules["torch"]._C._dynamo.eval_frame
     for function in functions:
         with contextlib.suppress(AttributeError):
-            if hasattr(frames, "set_code_exec_strategy"):
-                skip = frames._FrameAction.SKIP
-                frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-            else:
-                frames.skip_code(function.__code__)
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _hook_tables(module: Any) -> list[Any]:

@@ -21,8 +21,9 @@ class _Encoder:
     def __call__(self, spans: Sequence[ReadableSpan]) -> Any:
         if not isinstance(spans, Batch):  # another exporter's
             return self._theirs(spans)
-        request, others = None, Batch(spans.hurry)
-        for span in spans:
+        request, others, order = None, Batch(spans.hurry), {}
+        for index, span in enumerate(spans):
+            order[span.context and span.context.span_id] = index
             if span.instrumentation_scope is not SCOPE:
                 others.append(span)
             elif request is None:  # the SDK's encoding of the first gives the resource and the scope
@@ -33,7 +34,13 @@ class _Encoder:
         if request is None:
             return self._theirs(others)
         if others:
-            request.MergeFrom(self._theirs(others))
+            scopes = request.resource_spans[0].scope_spans
+            for scope in self._theirs(others).resource_spans[0].scope_spans:  # a batch has one resource
+                if scope.scope == scopes[0].scope and scope.schema_url == scopes[0].schema_url:
+                    encoded.extend(scope.spans)
+                    encoded.sort(key=lambda span: order[int.from_bytes(span.span_id, "big")])
+                else:
+                    scopes.append(scope)
         return request
 
 

@@ -31,6 +31,8 @@ EVERY_KIND_OF_SPAN = """
                 child.add_event("half way", {"n": 1})
                 child.set_attribute("after", 2)
                 child.update_name("renamed")
+            with trace.get_tracer("another library").start_as_current_span("theirs"), span("under theirs"):
+                pass
             with span("linked", links=[trace.Link(root.get_span_context())]):
                 pass
             with span("crowded") as child:

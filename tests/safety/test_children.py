@@ -120,7 +120,8 @@ def test_a_child_that_leaves_an_inherited_block_does_not_export_it(programs):
             pass
         if pid:
             os.wait()
-        """
+        """,
+        PYTHONWARNINGS="ignore:This process",  # Python 3.12 warns of any fork in a process with threads
     )
     assert one(result.spans, "inherited")["attributes"]["child"] in pids(result.spans, "after")
     assert len(pids(result.spans, "after")) == 2

@@ -7,6 +7,8 @@ from otel_gpu import span
 from otel_gpu.testing import capture
 from tests.support.captured import tree
 
+NEW_DYNAMO = torch.__version__ >= "2.14"  # docs/limits.md says what older ones lack
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -54,9 +56,7 @@ def test_dozens_of_decorated_functions_compile_one_by_one():
     assert counter.frame_count == 24
 
 
-def test_methods_generators_inner_functions_and_a_shared_block_compile():
-    shared = span("shared")
-
+def test_methods_generators_and_inner_functions_compile():
     class Net(torch.nn.Module):
         @span("parts")
         def parts(self, x):
@@ -69,14 +69,36 @@ def test_methods_generators_inner_functions_and_a_shared_block_compile():
             def inner(y):
                 return y + 1
 
-            with shared as current:
-                current.add_event("reached")
-                return inner(sum(self.parts(x)))
+            return inner(sum(self.parts(x)))
 
     assert torch.compile(Net(), backend="eager", fullgraph=True)(torch.ones(1)).item() == 4
 
 
+def test_a_block_that_was_made_outside_compiles():
+    shared = span("shared")
+
+    def model(x):
+        with shared as current:
+            current.add_event("reached")
+            return x + 1
+
+    assert torch.compile(model, backend="eager", fullgraph=NEW_DYNAMO)(torch.ones(1)).item() == 2
+
+
 def test_a_graph_break_inside_a_block_costs_nothing_more():
+    def model(x):
+        with span("block", attributes={"n": 1}):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
+
+    counter = CompileCounter()
+    with capture() as spans:
+        torch.compile(model, backend=counter)(torch.ones(1))
+    assert (counter.frame_count, counter.op_count, spans) == (2, 2, [])
+
+
+def test_the_span_can_be_used_after_a_graph_break():
     def model(x):
         with span("block") as current:
             x = x.sin()
@@ -86,5 +108,7 @@ def test_a_graph_break_inside_a_block_costs_nothing_more():
 
     counter = CompileCounter()
     with capture() as spans:
-        torch.compile(model, backend=counter)(torch.ones(1))
-    assert (counter.frame_count, counter.op_count, spans) == (2, 2, [])
+        assert torch.compile(model, backend=counter)(torch.ones(1)) == torch.ones(1).sin().cos()
+    assert spans == []
+    if NEW_DYNAMO:
+        assert (counter.frame_count, counter.op_count) == (2, 2)

@@ -195,7 +195,7 @@ class Samples(Recorder):
             min_interval=INTERVAL,
             max_interval=INTERVAL,
             sample_count=sum(sample.kind in ("run", "pool") for sample in self.samples),
-            start_call_stack=[],
+            start_call_stack=[_ROOT],
             target_description="One call",
             cpu_time=self.cpu,
             sys_path=[path for path in sys.path if isinstance(path, str) and path],
