@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType, TracebackType
@@ -12,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanKind
 
 from otel_gpu import _call, _state
-from otel_gpu._cuda import compiling, nullcontext_will_do
+from otel_gpu._cuda import compiling, stand_in
 from otel_gpu._spec import Spec
 from otel_gpu._wrappers import wrap
 
@@ -78,17 +77,6 @@ class Scope:
         self._exit(sys._getframe(1), error)
 
 
-class _CompiledBlock:
-    def __enter__(self) -> Span:
-        return INVALID_SPAN
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
-
-    def __call__(self, function: F) -> F:
-        return function
-
-
 class Block(Scope):
     """What `span(...)` returns: a `with` block, and a decorator."""
 
@@ -151,10 +139,7 @@ def span(
     """
     decorating = name is not None and not isinstance(name, str)
     if compiling():
-        if decorating:
-            return name
-        # Dynamo can break a graph inside nullcontext. Inside a class of ours, it leaves the block uncompiled.
-        return contextlib.nullcontext(INVALID_SPAN) if nullcontext_will_do() else _CompiledBlock()
+        return name if decorating else stand_in()
     spec = Spec(
         None if decorating else name, attributes, level, device, stream, kind, links, context, warn_after
     )

@@ -8,7 +8,7 @@ Another accelerator would need this interface:
 - `Device`: a name, and its memory.
 """
 
-from otel_gpu._cuda.compiler import compiling, in_compiled_region, nullcontext_will_do, quickest_check
+from otel_gpu._cuda.compiler import compiling, in_compiled_region, quickest_check, stand_in
 from otel_gpu._cuda.devices import Device, Lane, devices
 from otel_gpu._cuda.readback import Readback
 from otel_gpu._cuda.runtime import is_out_of_memory, parse_target, versions
@@ -25,10 +25,10 @@ __all__ = [
     "devices",
     "in_compiled_region",
     "is_out_of_memory",
-    "nullcontext_will_do",
     "on_work",
     "parse_target",
     "quickest_check",
+    "stand_in",
     "start",
     "versions",
 ]

@@ -5,6 +5,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+
+from opentelemetry.trace import INVALID_SPAN, Span
 
 
 def compiling() -> bool:
@@ -21,23 +24,43 @@ def quickest_check() -> Callable[[], bool]:
     return getattr(compiler, "is_dynamo_compiling", compiling)
 
 
-def nullcontext_will_do() -> bool:
+def _usable_nullcontext() -> str:
     """Dynamo runs this as it traces `span()`, and keeps the answer as a constant.
 
-    Before torch 2.14, `nullcontext(x)` gives None, which matters only to a `with` that has an `as`.
+    Before torch 2.14 it mishandles `nullcontext(x)`. An empty one still serves a `with` that has no `as`.
     """
     try:
         model = sys.modules["torch._dynamo.variables.ctx_manager"].NullContextVariable
         if "enter_result" in inspect.signature(model.__init__).parameters:
-            return True
-        caller = sys._getframe(1).f_locals["tx"].parent  # Dynamo's interpreter of the frame that calls `span`
+            return "any"
+        # Dynamo's interpreter of the frame that has called `span`, which has called `stand_in`.
+        caller = sys._getframe(1).f_locals["tx"].parent.parent
         following = [each.opname for each in caller.instructions[caller.instruction_pointer :][:2]]
-        return following in (["BEFORE_WITH", "POP_TOP"], ["SETUP_WITH", "POP_TOP"])
+        return "empty" if following in (["BEFORE_WITH", "POP_TOP"], ["SETUP_WITH", "POP_TOP"]) else "none"
     except (KeyError, AttributeError):
-        return False
+        return "none"
 
 
-nullcontext_will_do._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_usable_nullcontext._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _Inert:
+    def __enter__(self) -> Span:
+        return INVALID_SPAN
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+    def __call__(self, function: object) -> object:
+        return function
+
+
+def stand_in() -> object:
+    """What `span(...)` gives as Dynamo traces it. A graph can break inside nullcontext, but not inside `_Inert`."""
+    usable = _usable_nullcontext()
+    if usable == "any":
+        return nullcontext(INVALID_SPAN)
+    return nullcontext() if usable == "empty" else _Inert()
 
 
 def in_compiled_region() -> bool:
