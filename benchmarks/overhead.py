@@ -93,7 +93,7 @@ class Benchmark:
         self.target("Whole process, against by hand", whole[OURS] / whole[BY_HAND], 1, "×")
 
     def _slowdown(self, title, limit, *request):
-        answers = self.in_turns(CONTENDERS, lambda each: each.ask(*request), self.rounds)
+        answers = self.in_turns(CONTENDERS, lambda each: each.ask(*request), self.rounds * 2)
         ratios = {
             name: median(a / b for a, b in zip(answers[name], answers[NONE], strict=True)) for name in answers
         }

@@ -9,6 +9,7 @@ import threading
 import time
 import timeit
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -132,11 +133,14 @@ class Workloads:
                 return x
 
         def cost(function):
-            return min(timeit.repeat(lambda: function(1), number=20_000, repeat=40)) / 20_000
+            return timeit.timeit(lambda: function(1), number=10_000) / 10_000
 
-        debug = cost(otel_gpu.span(level="debug")(bare)) - cost(bare)
+        def extra(function):
+            return median(cost(function) - cost(bare) for _ in range(300))
+
+        debug = extra(otel_gpu.span(level="debug")(bare))
         otel_gpu.set_level("off")
-        off, block_off = cost(otel_gpu.span(bare)) - cost(bare), cost(block) - cost(bare)
+        off, block_off = extra(otel_gpu.span(bare)), extra(block)
         otel_gpu.set_level("info")
         return off, debug, block_off
 
