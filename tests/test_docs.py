@@ -21,7 +21,8 @@ NAMESPACES = "code|distributed|error|exception|gpu|host|http|otel_gpu|process|se
 NOT_ATTRIBUTES = {
     *(f"otel_gpu.{name}" for name in ("capture", "doctor", "export", "launch", "resolver", "sigterm")),
     *(f"otel_gpu.{name}" for name in ("call", "hooks", "label.", "request", "service_name", "_traces")),
-    *("torch.utils.data.dataloader", "http.request", "http.response.body", "http.response.start"),
+    *("torch.utils.data.dataloader", "torch._dynamo.variables.ctx_manager"),
+    *("http.request", "http.response.body", "http.response.start"),
 }
 
 
