@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 import tempfile
+import warnings
 
 import otel_gpu
 from otel_gpu import _settings
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _train() -> None:
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's, and the demo needs none
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

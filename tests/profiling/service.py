@@ -74,7 +74,10 @@ def wsgi():
 if __name__ == "__main__":
     import signal
     import sys
+    import threading
     from wsgiref.simple_server import make_server
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    make_server("127.0.0.1", int(sys.argv[1]), wsgi()).serve_forever()
+    server = make_server("127.0.0.1", int(sys.argv[1]), wsgi())
+    # wsgiref swallows a KeyboardInterrupt that comes while it is finishing a response.
+    signal.signal(signal.SIGINT, lambda *_: threading.Thread(target=server.shutdown).start())
+    server.serve_forever()

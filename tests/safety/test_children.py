@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from tests.support.backends import poll
 from tests.support.programs import named, one
 
 
@@ -78,6 +79,38 @@ def test_dataloader_workers_export_their_spans_and_leave_cuda_alone(programs):
     assert "gpu.elapsed_ms" in one(result.spans, "pending")["attributes"]
 
 
+def apart_from_grpcs_notice(err):
+    """gRPC itself writes a line when a process forks during a call. docs/limits.md says so."""
+    return [line for line in err.splitlines() if not line.endswith("gRPC, skipping fork() handlers")]
+
+
+def test_a_child_delivers_while_its_parents_export_hangs(programs, receiver, protocol):
+    receiver.answer = "hang"
+    process = programs.start(
+        """
+        import multiprocessing
+        otel_gpu.configure()
+        otel_gpu.span("parent")(os.getpid)()
+        input()
+        child = multiprocessing.get_context("fork").Process(target=otel_gpu.span("child")(os.getpid))
+        child.start()
+        child.join()
+        print(child.exitcode)
+        input()
+        """,
+        **receiver.settings(protocol),
+        OTEL_BSP_SCHEDULE_DELAY=0,
+    )
+    assert poll(lambda: receiver.requests, bool, 60)
+    receiver.answer = 200
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "0\n"
+    assert receiver.names == ["child"]
+    receiver.released.set()
+    print(file=process.stdin, flush=True)
+    programs.finish(process)
+
+
 def test_forks_in_the_middle_of_tracing_and_export_neither_hang_nor_lose_spans(programs, receiver, protocol):
     result = programs.run(
         """
@@ -102,7 +135,7 @@ def test_forks_in_the_middle_of_tracing_and_export_neither_hang_nor_lose_spans(p
         **receiver.settings(protocol),
         OTEL_BSP_SCHEDULE_DELAY=0,
     )
-    assert (result.value, result.err) == ([0] * 15, "")
+    assert (result.value, apart_from_grpcs_notice(result.err)) == ([0] * 15, [])
     assert [name for name in receiver.names if name != "chatter"] == [
         f"child {number}" for number in range(15)
     ]
