@@ -25,7 +25,7 @@ def quickest_check() -> Callable[[], bool]:
 
 
 def _usable_nullcontext() -> str:
-    """Dynamo runs this as it traces `span()`, and keeps the answer as a constant.
+    """Dynamo runs this as it traces `span()` or `step()`, and keeps the answer as a constant.
 
     Before torch 2.14 it mishandles `nullcontext(x)`. An empty one still serves a `with` that has no `as`.
     """
@@ -33,7 +33,7 @@ def _usable_nullcontext() -> str:
         model = sys.modules["torch._dynamo.variables.ctx_manager"].NullContextVariable
         if "enter_result" in inspect.signature(model.__init__).parameters:
             return "any"
-        # Dynamo's interpreter of the frame that has called `span`, which has called `stand_in`.
+        # Dynamo's interpreter of the frame that has called one of them, which has called `stand_in`.
         caller = sys._getframe(1).f_locals["tx"].parent.parent
         following = [each.opname for each in caller.instructions[caller.instruction_pointer :][:2]]
         return "empty" if following in (["BEFORE_WITH", "POP_TOP"], ["SETUP_WITH", "POP_TOP"]) else "none"
@@ -56,7 +56,7 @@ class _Inert:
 
 
 def stand_in() -> object:
-    """What `span(...)` gives as Dynamo traces it. A graph can break inside nullcontext, but not inside `_Inert`."""
+    """A `with` block as Dynamo traces it. A graph can break inside nullcontext, but not inside `_Inert`."""
     usable = _usable_nullcontext()
     if usable == "any":
         return nullcontext(INVALID_SPAN)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import operator
@@ -13,7 +12,7 @@ from typing import Any, SupportsIndex
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import INVALID_SPAN, Link, NonRecordingSpan, Span, SpanContext, SpanKind, TraceFlags
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, TraceFlags
 
 from otel_gpu import _call, _cuda, _ids, _settings, _state
 from otel_gpu._forks import in_child
@@ -153,7 +152,7 @@ def step(number: SupportsIndex | None = None, *, name: str = "step") -> Scope:
         name: Steps with different names, such as `"eval"`, are counted and logged apart.
     """
     if _cuda.compiling():
-        return contextlib.nullcontext(INVALID_SPAN)  # type: ignore[return-value]
+        return _cuda.stand_in()  # type: ignore[return-value]
     if not isinstance(name, str):
         raise TypeError(f"a step's name must be a string, not {type(name).__name__}")
     if number is None:

@@ -112,3 +112,22 @@ def test_the_span_can_be_used_after_a_graph_break():
     assert spans == []
     if NEW_DYNAMO:
         assert (counter.frame_count, counter.op_count) == (2, 2)
+
+
+def test_a_step_compiles_as_a_block_does():
+    def named(x):
+        with otel_gpu.step() as current:
+            current.set_attribute("rows", x.shape[0])
+            return x + 1
+
+    def broken(x):
+        with otel_gpu.step():
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
+
+    counter = CompileCounter()
+    with capture() as spans:
+        assert torch.compile(named, backend="eager", fullgraph=True)(torch.ones(1)).item() == 2
+        torch.compile(broken, backend=counter)(torch.ones(1))
+    assert (counter.frame_count, counter.op_count, spans) == (2, 2, [])
