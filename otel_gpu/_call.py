@@ -116,8 +116,7 @@ class Call:
         outer = get_current()
         parent = outer if spec.context is None else spec.context
         above: Any = parent.get(_SPAN)
-        nearest: Any = (type(above) is Handle and above._call) or parent.get(_CALL)
-        self.parent: Call | None = _nearest_open(nearest) if nearest and nearest.end_ns else nearest
+        self.parent: Call | None = _nearest_open((type(above) is Handle and above._call) or parent.get(_CALL))
         if above is None and spec.context is None and (above := _state.inherited_parent) is not None:
             parent = trace.set_span_in_context(above, parent)
         self.rank = _rank.current()
@@ -140,8 +139,11 @@ class Call:
             self._observation = _state.observer(self)
         self.measured = self.recording or self.always_measured or _outputs.count_all()
         if self.measured and not spec.host_only:
-            self.stretch = _cuda.Stretch(self, spec.device, spec.stream, now)
+            self._open_stretch(now)
         return True
+
+    def _open_stretch(self, now: int) -> None:
+        self.stretch = _cuda.Stretch(self, self._device, self.spec.stream, now)
 
     def _close_stretch(self) -> None:
         if (stretch := self.stretch) is not None:
@@ -252,7 +254,7 @@ class Call:
                     if call._observation is not None:
                         call._observation.resume()
                     if call.measured and not call.spec.host_only:
-                        call.stretch = _cuda.Stretch(call, call._device, call.spec.stream, time_ns())
+                        call._open_stretch(time_ns())
         except Exception:
             own_failure()
 

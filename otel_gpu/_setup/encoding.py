@@ -21,9 +21,8 @@ class _Encoder:
     def __call__(self, spans: Sequence[ReadableSpan]) -> Any:
         if not isinstance(spans, Batch):  # another exporter's
             return self._theirs(spans)
-        request, others, order = None, Batch(spans.hurry), {}
-        for index, span in enumerate(spans):
-            order[span.context and span.context.span_id] = index
+        request, others = None, Batch(spans.hurry)
+        for span in spans:
             if span.instrumentation_scope is not SCOPE:
                 others.append(span)
             elif request is None:  # the SDK's encoding of the first gives the resource and the scope
@@ -37,6 +36,7 @@ class _Encoder:
             scopes = request.resource_spans[0].scope_spans
             for scope in self._theirs(others).resource_spans[0].scope_spans:  # a batch has one resource
                 if scope.scope == scopes[0].scope and scope.schema_url == scopes[0].schema_url:
+                    order = {span.context and span.context.span_id: at for at, span in enumerate(spans)}
                     encoded.extend(scope.spans)
                     encoded.sort(key=lambda span: order[int.from_bytes(span.span_id, "big")])
                 else:
