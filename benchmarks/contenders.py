@@ -127,6 +127,12 @@ def ours_on_their_provider():
     return ours()
 
 
+def no_code_change():
+    """For a process under `otel-gpu run`."""
+    return untraced()[0], functools.partial(otel_gpu.flush, 120)
+
+
+UNCHANGED = "no code change"
 NONE, PLAIN, BY_HAND = "no tracing", "plain SDK span", "by hand"
 OURS, PYTHON_PATH, TIME_ONLY = "otel_gpu", "otel_gpu without the helper", "otel_gpu, time only"
 BLOCK, THEIR_PROVIDER, IDLE = (

@@ -3,13 +3,14 @@
     python -m benchmarks.overhead [--only PART ...] [--rounds N]
 
 Each contender has a process of its own, which exports over OTLP/HTTP to a receiver in this one. They take
-turns, round after round, so that a slow moment of the machine hits all alike. Figures are medians.
+turns, in a new order each round, so that a slow moment of the machine hits all alike. Figures are medians.
 """
 
 import argparse
 import json
 import os
 import platform
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +19,12 @@ from statistics import median
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from benchmarks import contenders as who
-from benchmarks.contenders import CONTENDERS, NONE, OURS, PEERS, PLAIN, VARIANTS
+from benchmarks.contenders import CONTENDERS, NONE, OURS, PEERS, PLAIN, UNCHANGED, VARIANTS
+from benchmarks.uncertainty import interval
 from tests import cudasim
 from tests.support.receiver import Receiver
 
-SPANS = 2000
-UNCHANGED = "no code change"
+SPANS = 10_000  # enough for a round to hold its share of collections, and of the background threads' work
 PEERS_HOME = Path(sys.prefix, "peers")
 
 
@@ -48,7 +49,7 @@ class Contender:
         if name in PEERS:
             env["PYTHONPATH"] = str(PEERS_HOME / PEERS[name])
         run = ["-m", "otel_gpu", "run"] * (name == UNCHANGED)
-        command = [sys.executable, *run, "-m", "benchmarks.workloads", NONE if run else name]
+        command = [sys.executable, *run, "-m", "benchmarks.workloads", name]
         self.process = subprocess.Popen(
             command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -77,10 +78,12 @@ class Benchmark:
         self.side_by_side = [name for name in self.all if name in CONTENDERS]
         self.ours = self.all[OURS]
         self.targets = []
+        self.shuffled = random.Random(0).sample
 
     def in_turns(self, names, measure, rounds):
         """Each contender's answers, after a round to warm up."""
-        turns = [{name: measure(self.all[name]) for name in names} for _ in range(rounds + 1)][1:]
+        orders = [self.shuffled([*names], len(names)) for _ in range(rounds + 1)]
+        turns = [{name: measure(self.all[name]) for name in order} for order in orders][1:]
         return {name: [turn[name] for turn in turns] for name in names}
 
     def target(self, what, value, limit, unit):
@@ -89,7 +92,7 @@ class Benchmark:
         )
 
     def cost(self):
-        answers = self.in_turns(self.all, lambda each: each.delivered("spans", SPANS), self.rounds * 5)
+        answers = self.in_turns(self.all, lambda each: each.delivered("spans", SPANS), self.rounds * 2)
         caller, whole = {}, {}
         for name, rounds in answers.items():
             extra = [
@@ -117,27 +120,34 @@ class Benchmark:
             self.target(f"{what}, against a plain span", caller[name] / caller[PLAIN], limit, "×")
         self.target("Whole process, against a plain span", whole[OURS] / whole[PLAIN], 1.1, "×")
 
-    def _slowdown(self, title, limit, *request, names=None, judged=OURS):
-        answers = self.in_turns(names or self.side_by_side, lambda each: each.ask(*request), self.rounds * 2)
+    def _slowdown(self, title, limit, rounds, *request, names=None, judged=OURS):
+        answers = self.in_turns(names or self.side_by_side, lambda each: each.ask(*request), rounds)
         ratios = {
-            name: median(a / b for a, b in zip(answers[name], answers[NONE], strict=True)) for name in answers
+            name: [a / b for a, b in zip(answers[name], answers[NONE], strict=True)] for name in answers
         }
-        rows = [[name, f"{median(answers[name]) * 1e3:.3f} ms", f"{ratios[name]:.3f}×"] for name in answers]
-        table([title, "Time", "Against no tracing"], rows)
-        self.target(title, ratios[judged], limit, "×")
+        rows = [
+            [
+                name,
+                f"{median(answers[name]) * 1e3:.3f} ms",
+                f"{median(ratios[name]):.3f}×",
+                interval(ratios[name]),
+            ]
+            for name in answers
+        ]
+        table([title, "Time", "Against no tracing", "95% interval"], rows)
+        self.target(title, median(ratios[judged]), limit, "×")
 
     def pipelined(self):
-        self._slowdown(
-            "Regions of 1 ms host and 1 ms GPU", 1.10, "pipelined", self.ours.ask("rounds_per_ms"), 1600
-        )
+        request = "pipelined", self.ours.ask("rounds_per_ms"), 500
+        self._slowdown("Regions of 1 ms host and 1 ms GPU", 1.10, self.rounds * 10, *request)
 
     def training(self):
-        self._slowdown("Transformer step with 20 spans", 1.01, "training", 8)
+        self._slowdown("Transformer step with 20 spans", 1.01, self.rounds * 2, "training", 8)
 
     def unchanged(self):
         self.all[UNCHANGED] = Contender(UNCHANGED)
-        title = "Transformer step under `otel-gpu run`"
-        self._slowdown(title, 1.02, "training", 8, names=[NONE, UNCHANGED], judged=UNCHANGED)
+        title, names = "Transformer step under `otel-gpu run`", [NONE, UNCHANGED]
+        self._slowdown(title, 1.02, self.rounds * 3, "training", 8, names=names, judged=UNCHANGED)
         self.all.pop(UNCHANGED).close()  # left idle, it would report a stall
 
     def pauses(self):
@@ -153,13 +163,14 @@ class Benchmark:
 
     def idle(self):
         self.target("Idle process, of a core", self.ours.ask("idle", 10) * 100, 0.1, "%")
-        self.target("The idle sampler, of a core", self.all[who.IDLE].ask("sampling", 10) * 100, 2, "%")
+        for what, seconds, count in (("in a span of 10 s", 10, 1), ("in spans of 100 ms", 0.1, 100)):
+            share = self.all[who.IDLE].ask("sampling", seconds, count)
+            self.target(f"The idle sampler {what}, of a core", share * 100, 2, "%")
 
     def open(self):
         for nested, how in ((True, "nested"), (False, "side by side")):
             pairs = [
-                [self.ours.ask("while_open", n, nested, SPANS) for n in (1000, 10)]
-                for _ in range(self.rounds)
+                [self.ours.ask("while_open", n, nested, 2000) for n in (1000, 10)] for _ in range(self.rounds)
             ]
             self.target(
                 f"1,000 spans open against 10, {how}", median(many / few for many, few in pairs), 2, "×"

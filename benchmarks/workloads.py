@@ -15,7 +15,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import otel_gpu
-from benchmarks.contenders import CONTENDERS, VARIANTS
+from benchmarks.contenders import CONTENDERS, UNCHANGED, VARIANTS, no_code_change
 from tests.support import gpu
 
 
@@ -39,7 +39,7 @@ def resident_bytes():
 class Workloads:
     def __init__(self, contender):
         gpu.start()
-        self.trace, self.flush = (CONTENDERS | VARIANTS)[contender]()
+        self.trace, self.flush = (CONTENDERS | VARIANTS | {UNCHANGED: no_code_change})[contender]()
 
     def rounds_per_ms(self):
         """Found at about that size: a longer loop has larger integers, and each of its rounds is slower."""
@@ -157,12 +157,19 @@ class Workloads:
         time.sleep(seconds)
         return (time.process_time() - start) / seconds
 
-    def sampling(self, seconds):
-        """The share of a core, while one span is open."""
+    def sampling(self, seconds, count):
+        """The share of a core that the sampler's thread takes, during that many spans of that length."""
         self.spans(100)
-        start = time.process_time()
-        self.trace(time.sleep)(seconds)
-        return (time.process_time() - start) / seconds
+        tasks = Path("/proc/self/task").iterdir()
+        (sampler,) = (task for task in tasks if (task / "comm").read_text() == "otel_gpu.idle\n")
+
+        def spent():
+            return int((sampler / "schedstat").read_text().split()[0]) / 1e9
+
+        cpu, wall = spent(), time.perf_counter()
+        for _ in range(count):
+            self.trace(time.sleep)(seconds)
+        return (spent() - cpu) / (time.perf_counter() - wall)
 
     def while_open(self, others, nested, count):
         """The caller's CPU seconds for a span, with that many others open: nested, or side by side."""

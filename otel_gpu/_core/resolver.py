@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from otel_gpu._config import state
@@ -23,7 +23,7 @@ MAX_BYTES = 128 * 1024 * 1024
 _HEAVY_BYTES = 1024  # lighter spans are bounded by their number
 _BEHIND = 2048
 
-_POLL = 0.02
+_POLL = 0.1  # each turn must win the GIL and warm the caches, so few long ones cost least
 _LINGER = 1.0  # polling this long after the last span spares callers the cost of a wake-up
 
 
@@ -49,7 +49,7 @@ class _Resolver:
         self.bell: threads.SimpleQueue[None] = (
             threads.SimpleQueue()
         )  # safe to ring from a finalizer or a signal
-        self._streams: dict[StreamState, deque[PendingEvent]] = {}
+        self._streams: dict[StreamState, deque[PendingEvent]] = defaultdict(deque)
         self._drains: list[_Drain] = []
         self.thread = threads.Thread("resolver", self._run)
 
@@ -107,7 +107,7 @@ class _Resolver:
             if item.stream is None:
                 self._settle(item, pace)
             else:
-                self._streams.setdefault(item.stream, deque()).append(item)
+                self._streams[item.stream].append(item)
         elif isinstance(item, Usage):
             if item.waiting:
                 self.held.add(item)
@@ -126,7 +126,9 @@ class _Resolver:
         giving_up = any(d.give_up_at is not None and now >= d.give_up_at for d in self._drains)
         patience_ns = 0 if giving_up else int(state.settings.device_timeout * 1e9)
         for stream, waiting in list(self._streams.items()):
-            while waiting and (done := take_done(stream.device, waiting, patience_ns, self._is_behind())):
+            more = True
+            while waiting and more:
+                done, more = take_done(stream.device, waiting, patience_ns, self._is_behind())
                 for pending in done:
                     self._settle(pending, pace)
             if waiting:

@@ -10,12 +10,12 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanKind
 
-from otel_gpu._compat.dynamo import compiling, stand_in
+from otel_gpu._compat.dynamo import compiling, quickest_check, stand_in
 from otel_gpu._config import state
 from otel_gpu._core import active, resolver
 from otel_gpu._core.active import ActiveSpan
@@ -55,10 +55,11 @@ class _Done:
 class Scope:
     """A span as a `with` block. One object may be entered again, and from many threads or tasks."""
 
-    __slots__ = ("__weakref__", "_level", "_skipped", "_spec", "_uses")
+    __slots__ = ("__weakref__", "_compiling", "_level", "_skipped", "_spec", "_uses")
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, compiling: Callable[[], bool] = compiling) -> None:
         self._spec = spec
+        self._compiling = compiling
         #: Above this level, entering does nothing at all.
         self._level = spec.level
         #: For each entry, its span or a placeholder, and the id of its caller's frame.
@@ -105,7 +106,7 @@ class Scope:
     # answered by doing the same again; `use` is a parameter only to be set before anything can interrupt.
 
     def __enter__(self) -> Span:
-        if compiling():
+        if self._compiling():
             return INVALID_SPAN
         if self._level > state.threshold and not self._uses:
             self._skipped += 1
@@ -126,7 +127,7 @@ class Scope:
         use: object = None,
     ) -> None:
         try:
-            if not compiling():
+            if not self._compiling():
                 if self._uses and (use := self._find(sys._getframe(1))) is not None:
                     self._leave(use, error)
                 elif self._skipped:
@@ -169,9 +170,30 @@ class Block(Scope):
         return function if compiling() else wrap(function, self._spec)
 
 
-#: By name, for `with span("name")`, which would check the same arguments on every call.
-_plain_blocks: dict[str, tuple[str, SpanKind, Block]] = {}
+#: By name, with the level that each was made for.
+_plain_blocks: dict[str, tuple[str, Block]] = {}
 _MAX_REMEMBERED = 1000
+
+
+def _with_shortcuts(make: F) -> F:
+    """For code that is being compiled, and for `with span("name")`, which would check its arguments each time."""
+
+    @functools.wraps(make)
+    def span(name: Any = None, *, level: str = "info", **options: object) -> object:
+        if compiling():
+            return stand_in() if name is None or isinstance(name, str) else name
+        if options or type(name) is not str:
+            return make(name, level=level, **options)
+        known = _plain_blocks.get(name)
+        if known is None or known[0] is not level:
+            known = level, Block(Spec(name, level=level), quickest_check())
+            if len(_plain_blocks) < _MAX_REMEMBERED:
+                _plain_blocks[name] = known
+        # A block that is entered from many tasks at once is slower to leave, so only an idle one is shared.
+        block = known[1]
+        return block if block._level > state.threshold else Block(block._spec, block._compiling)
+
+    return cast(F, span)
 
 
 @overload
@@ -200,6 +222,7 @@ def span(
     context: Context | None = None,
     warn_after: float | None = None,
 ) -> F: ...
+@_with_shortcuts
 def span(
     name: Any = None,
     *,
@@ -225,17 +248,6 @@ def span(
         context: The parent, where it is not the current span.
         warn_after: Seconds after which the span, or its GPU work, is reported as stalled.
     """
-    if compiling():
-        return stand_in() if name is None or isinstance(name, str) else name
-    plain = attributes is None and device is None and stream is None and links is None and context is None
-    if plain and warn_after is None and type(name) is str:
-        known = _plain_blocks.get(name)
-        if known is None or known[0] is not level or known[1] is not kind:
-            known = level, kind, Block(Spec(name, level=level, kind=kind))
-            if len(_plain_blocks) < _MAX_REMEMBERED:
-                _plain_blocks[name] = known
-        # A block that is entered from many tasks at once is slower to leave, so only an idle one is shared.
-        return known[2] if known[2]._level > state.threshold else Block(known[2]._spec)
     decorating = name is not None and not isinstance(name, str)
     spec = Spec(
         None if decorating else name, attributes, level, device, stream, kind, links, context, warn_after

@@ -22,12 +22,6 @@ _HISTORY_STEP_NS = 1_000_000_000
 _Fix = tuple[int, int, int]
 
 
-def _carried(fix: _Fix, at: int) -> tuple[int, int]:
-    then, low, high = fix
-    slack = int(abs(at - then) * DRIFT)
-    return low - slack, high + slack
-
-
 class Clock:
     def __init__(self) -> None:
         #: The host time from which the clock wants a closely watched event.
@@ -41,6 +35,8 @@ class Clock:
         if self._fix is not None:
             then, old_low, old_high = self._fix
             slack = int(abs(at - then) * DRIFT)
+            if low <= old_low - slack and high >= old_high + slack:  # as for most events: nothing new
+                return
             if at >= then:
                 then, new_low, new_high = at, max(low, old_low - slack), min(high, old_high + slack)
             else:
@@ -65,13 +61,16 @@ class Clock:
         """
         if self._fix is None:
             return None
-        low, high = _carried(self._fix, at)
+        then, low, high = self._fix
+        slack = int(abs(at - then) * DRIFT)
+        low, high = low - slack, high + slack
         if earliest - at > low:
             low = earliest - at
         if high - low > tolerance:
             history = self._history
             nearest = bisect_left(history, (at,))
             for index in range(max(nearest - 1, 0), min(nearest + 2, len(history))):
-                earlier_low, earlier_high = _carried(history[index], at)
-                low, high = max(low, earlier_low), min(high, earlier_high)
+                then, other_low, other_high = history[index]
+                slack = int(abs(at - then) * DRIFT)
+                low, high = max(low, other_low - slack), min(high, other_high + slack)
         return at + low if -_NOISE_NS <= high - low <= tolerance else None

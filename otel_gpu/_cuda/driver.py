@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_int, c_void_p
+from time import monotonic_ns
 
 from otel_gpu._native import Helper
 
@@ -52,20 +53,31 @@ def stream_is_done(stream: int) -> bool:
     return _is_done(library().cuStreamQuery(stream))
 
 
-def elapsed_ms(pairs: list[tuple[int, int]], helper: Helper | None, keep_gil: bool) -> list[float]:
-    """The time between the events of each pair, all of which are done.
+def read_events(events: list[int], helper: Helper | None, keep_gil: bool) -> tuple[int, list[float]]:
+    """Reads events up to the first that is not done. Each is three handles: its own, its start's and an anchor's.
 
-    Without the helper, each call must win the GIL back, which is too slow for a thread that is far behind.
+    It gives a moment by which those had ended, and for each the milliseconds since its start and since the anchor.
+    A handle of 0 is not asked about. Without the helper, each call must win the GIL back, which is too slow for a
+    thread that is far behind.
     """
+    times: list[float]
     if helper is not None:
-        error, times = helper.elapsed_ms(pairs)
-        _check(error)
-        return times
-    ask, result, times = library(keep_gil).cuEventElapsedTime, c_float(), []
-    for first, second in pairs:
-        _check(ask(byref(result), first, second))
-        times.append(result.value)
-    return times
+        answer, seen_ns, times = helper.read_events(events)
+        _is_done(answer)
+        return seen_ns, times
+    seen_ns, times = 0, []
+    if keep_gil and events[0] and not event_is_done(events[0]):  # if the driver's lock is taken, we wait here
+        return seen_ns, times
+    query, between = library(keep_gil).cuEventQuery, library(keep_gil).cuEventElapsedTime
+    since_start, since_anchor, handles = c_float(), c_float(), iter(events)
+    for event, start, anchor in zip(handles, handles, handles, strict=True):
+        if event and not _is_done(between(byref(since_start), start, event) if start else query(event)):
+            break
+        seen_ns = monotonic_ns()
+        if anchor:
+            _check(between(byref(since_anchor), anchor, event))
+        times += since_start.value, since_anchor.value
+    return seen_ns, times
 
 
 def is_capturing(stream: int) -> bool:

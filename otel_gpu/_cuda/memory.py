@@ -65,8 +65,13 @@ class Peaks:
         self._values: list[int] = []
 
     def add(self, value: int) -> None:
+        if not self.open:  # no mark that is yet to come can ask for it
+            return
         marks, values = self._marks, self._values
         kept = len(values)
+        if kept == 1 and values[0] <= value:  # as when one span follows another
+            marks[0], values[0] = self._mark, value
+            return
         while kept and values[kept - 1] <= value:
             kept -= 1
         marks[kept:], values[kept:] = (self._mark,), (value,)

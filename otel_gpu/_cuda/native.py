@@ -15,7 +15,7 @@ from otel_gpu._native.cache import NativeError
 
 #: The most that an idle time may be uncertain by, as a share of the GPU time.
 _TOLERANCE = 0.075
-_SAMPLE_NS = 1_400_000  # the longest interval between two samples
+_SAMPLE_NS = 1_400_000  # the longest interval between two samples of a short span
 
 
 def checked_helper(index: int, read: Reader) -> Helper:

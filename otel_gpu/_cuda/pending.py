@@ -14,8 +14,10 @@ from otel_gpu._cuda.usage import Usage
 if TYPE_CHECKING:
     from torch.cuda import Event
 
-_BATCH = 64
-_REANCHOR_MS = 10_000  # elapsed times are 32-bit floats: this far apart they still resolve a microsecond
+#: Events that are read at once: as a rule, and where the first was still waiting a moment ago.
+_BATCH, _SMALL_BATCH = 256, 8
+_MOMENT_NS = 2_000_000
+_REANCHOR_NS = 10 * 10**9  # elapsed times are 32-bit floats: this far apart they still resolve a microsecond
 
 
 class PendingEvent:
@@ -82,14 +84,12 @@ class PendingEvent:
         return 0.00015 if waited < 2e9 else 0.0005 if waited < 30e9 else None
 
     def release_events(self, device: Device) -> None:
-        start, end, self.start_event, self.event, self.reached = (
-            self.start_event,
-            self.event,
-            None,
-            None,
-            True,
-        )
-        device.spare_events += filter(None, (start, end))
+        start, end = self.start_event, self.event
+        self.start_event, self.event, self.reached = None, None, True
+        if start is not None:
+            device.spare_events.append(start)
+        if end is not None:
+            device.spare_events.append(end)
 
     def abandon(self) -> None:
         """There is no room to wait for it."""
@@ -102,19 +102,20 @@ class PendingEvent:
 
 def take_done(
     device: Device, waiting: deque[PendingEvent], patience_ns: int, hurry: bool
-) -> list[PendingEvent]:
-    """Takes the oldest of one stream's events off the queue, with their results, as far as they are done."""
-    batch = list(itertools.islice(waiting, _BATCH))
+) -> tuple[list[PendingEvent], bool]:
+    """Takes the oldest of one stream's events off the queue, with their results, as far as they are done.
+
+    Then: whether the next may be done too.
+    """
+    asked = monotonic_ns()
+    size = _BATCH if asked - waiting[0].earliest_ns > _MOMENT_NS else _SMALL_BATCH
+    batch = list(itertools.islice(waiting, size))
     try:
         driver.select(device.index)
-        asked = monotonic_ns()
-        # Events end in order, so one query usually answers for all.
-        done = batch if _is_done(batch[-1]) else list(itertools.takewhile(_is_done, batch[:-1]))
+        done = batch[: _read(device, batch, hurry)]
         if len(done) < len(batch):
             batch[len(done)].earliest_ns = asked
-        if done:
-            _read(device, done, monotonic_ns(), hurry)
-        else:
+        if not done:
             done = [each for each in batch if asked - each.recorded_ns >= patience_ns]
             for each in done:
                 each.unmeasured = "timeout"
@@ -122,31 +123,29 @@ def take_done(
         done = batch
         for each in done:
             each.unmeasured, each.reached = "device_error", True
-    return [waiting.popleft() for _ in done]
+    return [waiting.popleft() for _ in done], len(done) == len(batch)
 
 
-def _is_done(pending: PendingEvent) -> bool:
-    return pending.event is None or driver.event_is_done(pending.event.cuda_event)
-
-
-def _read(device: Device, done: list[PendingEvent], latest_ns: int, hurry: bool) -> None:
-    pairs = []
-    for each in done:
-        if (event := each.event) is not None:
-            if each.start_event is not None:
-                pairs.append((each.start_event.cuda_event, event.cuda_event))
-            if each.wants_clock:
-                device.anchor = device.anchor or (event, 0)
-                pairs.append((device.anchor[0].cuda_event, event.cuda_event))
-    times, anchor = iter(driver.elapsed_ms(pairs, device.helper, hurry)), device.anchor
-    for each in done:
-        elapsed_ms = None if each.start_event is None else next(times)
-        at = None
-        if anchor is not None and device.anchor is not None and each.event is not None and each.wants_clock:
-            at = anchor[1] + int(next(times) * 1e6)
-            if each.event is device.anchor[0]:
-                each.event = None
-            elif at - device.anchor[1] > _REANCHOR_MS * 1e6:
-                each.event, device.anchor = device.anchor[0], (each.event, at)
+def _read(device: Device, batch: list[PendingEvent], hurry: bool) -> int:
+    """Says how many were done."""
+    anchor = device.anchor or next(((e.event, 0) for e in batch if e.wants_clock and e.event), None)
+    origin, origin_ns = (0, 0) if anchor is None else (anchor[0].cuda_event, anchor[1])
+    handles: list[int] = []
+    for each in batch:
+        if (event := each.event) is None:
+            handles += 0, 0, 0
+        else:
+            start = each.start_event
+            handles += event.cuda_event, 0 if start is None else start.cuda_event, each.wants_clock and origin
+    seen_ns, times = driver.read_events(handles, device.helper, hurry)
+    for each, since_start, since_anchor in zip(batch, times[::2], times[1::2], strict=False):
+        elapsed_ms, at = None if each.start_event is None else since_start, None
+        if each.wants_clock and (event := each.event) is not None:
+            at = origin_ns + int(since_anchor * 1e6)
+            if device.anchor is None:
+                each.event, device.anchor = None, (event, at)
+            elif at - device.anchor[1] > _REANCHOR_NS:
+                each.event, device.anchor = device.anchor[0], (event, at)
         each.release_events(device)
-        each.on_reached(device, elapsed_ms, at, latest_ns)
+        each.on_reached(device, elapsed_ms, at, seen_ns)
+    return len(times) // 2

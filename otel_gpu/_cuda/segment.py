@@ -228,7 +228,9 @@ class Segment(PendingEvent):
             return
         if elapsed_ms is not None:
             elapsed = int(elapsed_ms * 1e6)
-            earliest = max(self.earliest_ns, self._started_ns + int(elapsed * (1 - DRIFT)))
+            earliest = self._started_ns + int(elapsed * (1 - DRIFT))
+            if earliest < self.earliest_ns:
+                earliest = self.earliest_ns
             clock.observe(at, earliest, latest_ns)
             self._gpu_end_ns = clock.place(at, earliest)
             self._gpu_start_ns = clock.place(at - elapsed, self._started_ns)

@@ -40,7 +40,12 @@ class Samples:
     def during(self, start_ns: int, end_ns: int) -> tuple[int, float | None]:
         """The reasons for which the card was slowed, and its mean utilization."""
         samples = self._all
-        first, past = bisect_left(samples, start_ns, key=_time), bisect_right(samples, end_ns, key=_time)
+        if (count := len(samples)) and (
+            last := samples[count - 1]
+        ).at_ns < start_ns:  # as for most short spans
+            return last.reasons if end_ns - last.at_ns <= FRESH_NS else 0, None
+        first = bisect_left(samples, start_ns, hi=count, key=_time)
+        past = bisect_right(samples, end_ns, hi=count, key=_time)
         if first < past:
             reasons, known = 0, []
             for sample in samples[first:past]:
@@ -50,8 +55,5 @@ class Samples:
             return reasons, sum(known) / len(known) if known else None
         if first == 0:
             return 0, None
-        before = samples[first - 1]
-        if past == len(samples):
-            return before.reasons if end_ns - before.at_ns <= FRESH_NS else 0, None
-        after = samples[past]
+        before, after = samples[first - 1], samples[past]
         return before.reasons & after.reasons if after.at_ns - before.at_ns <= MAX_GAP_NS else 0, None

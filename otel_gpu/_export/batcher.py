@@ -33,7 +33,6 @@ _MAX_BATCH_BYTES = 2 * 1024 * 1024  # a gRPC receiver refuses a request over 4 M
 _REST_AFTER_FAILURE = 1.0
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0  # seconds between attempts, where the endpoint names no pause
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 3600.0
-_NUMBERS = frozenset({int, float, bool})
 
 
 class Batch(list[ReadableSpan]):
@@ -57,8 +56,8 @@ def weigh(span: ReadableSpan) -> int:
     holders: tuple[Any, ...] = (span, *span.events, *span.links)
     for holder in holders:
         if attributes := holder.attributes:
-            held = (attributes.copy() if hasattr(attributes, "copy") else attributes).values()
-            weight += 64 * len(held) + sum([values.size(v) for v in held if type(v) not in _NUMBERS])
+            held = attributes.copy() if hasattr(attributes, "copy") else attributes
+            weight += values.size_of_all(held.values())
     return weight
 
 
@@ -90,14 +89,14 @@ class Batcher:
 
     def add(self, span: ReadableSpan, weight: int) -> None:
         with self._lock:
-            waiting = len(self._queue)
-            if waiting >= self._queue_size or self._bytes + weight > MAX_QUEUE_BYTES:
+            waiting, before = len(self._queue), self._bytes
+            if waiting >= self._queue_size or before + weight > MAX_QUEUE_BYTES:
                 losses.count(1, "queue_full")
                 return
             self._queue.append((span, weight))
             self._accepted += 1
             self._bytes += weight
-            if waiting in (0, self._batch_size - 1) or self._bytes - weight < _MAX_BATCH_BYTES <= self._bytes:
+            if not waiting or waiting + 1 == self._batch_size or before < _MAX_BATCH_BYTES <= self._bytes:
                 self._bell.put(None)
 
     def flush(self) -> Flush:

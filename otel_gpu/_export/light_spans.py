@@ -26,7 +26,6 @@ from otel_gpu._version import __version__
 SCOPE = InstrumentationScope(names.SCOPE, __version__, "")
 _RANDOM_ID = getattr(TraceFlags, "RANDOM_TRACE_ID", 0)
 _FLAGS = [TraceFlags(bits) for bits in range(4)]
-_NUMBERS = frozenset({int, float, bool})
 _lock = threading.RLock()
 
 
@@ -119,8 +118,8 @@ class PlainSpan(sdk.ReadableSpan):
     weight: int
 
 
-def _passed_on(method: str) -> Any:
-    return lambda self, *args, **kwargs: getattr(self._full_span(), method)(*args, **kwargs)
+def _passed_on(name: str) -> Any:
+    return property(lambda self: getattr(self._full_span(), name))
 
 
 class _LightSpan(trace.Span):
@@ -136,7 +135,11 @@ class _LightSpan(trace.Span):
         attributes: Mapping[str, Any] | None,
         start_ns: int,
     ) -> None:
-        self._start = tracer, name, parent, kind, start_ns
+        self._tracer = tracer
+        self._name = name
+        self._parent = parent
+        self._kind = kind
+        self._start_ns = start_ns
         self._context = context
         self._attributes = dict(attributes) if attributes else {}
         self._full: trace.Span | None = None
@@ -144,25 +147,20 @@ class _LightSpan(trace.Span):
     def _full_span(self) -> trace.Span:
         with _lock:
             if self._full is None:
-                tracer, name, parent, kind, start_ns = self._start
-                twin: Any = copy.copy(tracer)
+                twin: Any = copy.copy(self._tracer)
                 twin.sampler = twin.id_generator = _Decided(self._context)
-                above = (
-                    trace.set_span_in_context(NonRecordingSpan(parent), Context()) if parent else Context()
+                above = Context()
+                if self._parent is not None:
+                    above = trace.set_span_in_context(NonRecordingSpan(self._parent), above)
+                self._full = sdk.Tracer.start_span(
+                    twin, self._name, above, self._kind, start_time=self._start_ns
                 )
-                self._full = sdk.Tracer.start_span(twin, name, above, kind, start_time=start_ns)
             if self._attributes:  # an ended span would log even an empty call
                 # Key by key, so that one which another thread sets meanwhile stays for the next time.
                 self._full.set_attributes({key: self._attributes.pop(key) for key in list(self._attributes)})
             return self._full
 
-    def __getattr__(self, name: str) -> Any:  # `name`, `attributes` and the like
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._full_span(), name)
-
     add_event = _passed_on("add_event")
-    add_link = _passed_on("add_link")
     record_exception = _passed_on("record_exception")
     set_status = _passed_on("set_status")
     update_name = _passed_on("update_name")
@@ -178,12 +176,11 @@ class _LightSpan(trace.Span):
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         self._attributes.update(attributes)
-        if len(self._attributes) > self._start[0].provider.max_attributes:
+        if len(self._attributes) > self._tracer.provider.max_attributes:
             self._full_span()
 
     def end(self, end_time: int | None = None) -> None:
-        tracer, name, parent, kind, start_ns = self._start
-        provider = tracer.provider
+        provider = self._tracer.provider
         attributes = self._attributes.copy()  # first: a reader on another thread may empty it at any time
         if (
             self._full is not None
@@ -192,24 +189,28 @@ class _LightSpan(trace.Span):
         ):
             self._full_span().end(end_time)
             return
-        end_ns = end_time or time_ns()
+        name, context, parent, kind = self._name, self._context, self._parent, self._kind
+        start_ns, end_ns = self._start_ns, end_time or time_ns()
         finished = PlainSpan(
             name,
-            self._context,
+            context,
             parent,
-            tracer.resource,
+            self._tracer.resource,
             attributes,
             kind=kind,
             start_time=start_ns,
             end_time=end_ns,
             instrumentation_scope=SCOPE,
         )
-        finished.fields = name, self._context, parent, kind, start_ns, end_ns, attributes
-        finished.weight = 200 + 64 * len(attributes)
-        for value in attributes.values():
-            if type(value) not in _NUMBERS:
-                finished.weight += values.size(value)
+        finished.fields = name, context, parent, kind, start_ns, end_ns, attributes
+        finished.weight = 200 + values.size_of_all(attributes.values())
         provider.only.on_end(finished)
+
+
+# `name`, `attributes` and the like. A `__getattr__` would slow down the reading of every field.
+for _name in dir(sdk.Span):
+    if not _name.startswith("_") and _name not in vars(_LightSpan):
+        setattr(_LightSpan, _name, _passed_on(_name))
 
 
 def after_fork() -> None:

@@ -124,7 +124,7 @@ class Pipeline(SpanProcessor):
         try:
             if not components.started:  # a forked child whose first span is another library's
                 components.start(even_if_off=True)
-            if self.batchers and span.context is not None and span.context.trace_flags.sampled:
+            if self.batchers and (context := span.context) is not None and context.trace_flags.sampled:
                 weight = weigh(span)
                 for batcher in self.batchers:
                     batcher.add(span, weight)

@@ -8,7 +8,7 @@ import math
 import numbers
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any
 
@@ -57,6 +57,13 @@ def size(value: Any) -> int:
     if isinstance(value, str):
         return 8 + (len(value) if value.isascii() else 4 * len(value))
     return sum(map(size, value)) if isinstance(value, tuple) else 12
+
+
+def size_of_all(cleaned: Collection[Any]) -> int:
+    """About the bytes of a span's attribute values, with room for their keys. It has no loop in Python, as a rule."""
+    if tuple in map(type, cleaned):
+        return 64 * len(cleaned) + sum(map(size, cleaned))
+    return 64 * len(cleaned) + size("".join(filter(str.__instancecheck__, cleaned)))
 
 
 def clean(value: Any, room: int = MAX_TEXT_BYTES) -> Any:

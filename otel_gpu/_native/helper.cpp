@@ -175,22 +175,32 @@ auto driver(const char* name) {
   return reinterpret_cast<int (*)(Arguments...)>(function);
 }
 
-// From a list of pairs of event handles: the driver's error, and their times. It gives up the GIL once for all.
-PyObject* elapsed_ms(PyObject*, PyObject* list) try {
-  static auto ask = driver<float*, void*, void*>("cuEventElapsedTime");
-  std::vector<std::pair<unsigned long long, unsigned long long>> pairs(std::max<Py_ssize_t>(PyList_Size(list), 0));
-  for (size_t i = 0; i < pairs.size() && !PyErr_Occurred(); ++i)
-    PyArg_ParseTuple(PyList_GetItem(list, i), "KK", &pairs[i].first, &pairs[i].second);
+constexpr int kNotReady = 600;
+
+// The twin of read_events in _cuda/driver.py, with the driver's last answer first. It gives up the GIL once for all.
+PyObject* read_events(PyObject*, PyObject* list) try {
+  static auto query = driver<void*>("cuEventQuery");
+  static auto between = driver<float*, void*, void*>("cuEventElapsedTime");
+  std::vector<std::array<void*, 3>> events(std::max<Py_ssize_t>(PyList_Size(list), 0) / 3);
+  for (size_t i = 0; i < 3 * events.size(); ++i) events[i / 3][i % 3] = PyLong_AsVoidPtr(PyList_GetItem(list, i));
   if (PyErr_Occurred()) return nullptr;
-  std::vector<float> times(pairs.size());
-  int error = 0;
+  std::vector<float> times;
+  times.reserve(2 * events.size());
+  int answer = 0;
+  long long seen_ns = 0;
   Py_BEGIN_ALLOW_THREADS
-  for (size_t i = 0; i < pairs.size() && !error; ++i)
-    error = ask(&times[i], (void*)pairs[i].first, (void*)pairs[i].second);
+  for (auto [event, start, anchor] : events) {
+    float since_start = 0, since_anchor = 0;
+    if (event) answer = start ? between(&since_start, start, event) : query(event);
+    if (answer) break;
+    seen_ns = Clock::now().time_since_epoch() / 1ns;  // the clock of Python's time.monotonic_ns
+    if (anchor && (answer = between(&since_anchor, anchor, event))) break;
+    times.insert(times.end(), {since_start, since_anchor});
+  }
   Py_END_ALLOW_THREADS
   PyObject* found = PyList_New(times.size());
   for (size_t i = 0; found && i < times.size(); ++i) PyList_SET_ITEM(found, i, PyFloat_FromDouble(times[i]));
-  return Py_BuildValue("iN", error, found);
+  return Py_BuildValue("iLN", answer, seen_ns, found);
 } catch (const std::exception& error) {  // not `...`: Python ends a daemon thread by unwinding it
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
@@ -201,6 +211,8 @@ struct Sampler {
   // At random, so that the samples can't fall into step with the program.
   static constexpr int kShortestMicros = 600, kLongestMicros = 1400;
   static constexpr auto kLongestCovered = 4ms;  // a sample stands for no more time than this
+  // Nearly all the cost is in waking up. Once every open span has many samples, each of these times stretches.
+  static constexpr int kSamplesPerStretch = 200, kLongestStretch = 3;
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -208,19 +220,20 @@ struct Sampler {
   bool parked = false, asking = false, stopped = false;
   Clock::time_point last;
   Clock::duration covered{}, idle{};
-  long long samples = 0;
+  long long samples = 0, samples_at_start = 0;  // in all, and when the newest span opened
+  int stretch = 1;
 
   void run(void* context) {
-    constexpr int kNotReady = 600;
     int mode = 2;  // relaxed, or a query would end another thread's graph capture
     auto is_capturing = driver<void*, int*>("cuStreamIsCapturing");
     auto query = driver<void*>("cuStreamQuery");
     if (driver<void*>("cuCtxSetCurrent")(context) || driver<int*>("cuThreadExchangeStreamCaptureMode")(&mode)) return;
     std::minstd_rand random(Clock::now().time_since_epoch().count());
     std::uniform_int_distribution interval(kShortestMicros, kLongestMicros);
-    for (;;) {
-      std::this_thread::sleep_for(std::chrono::microseconds(interval(random)));
-      std::unique_lock lock(mutex);
+    for (std::unique_lock lock(mutex);;) {
+      stretch = std::min<long long>(1 + (samples - samples_at_start) / kSamplesPerStretch, kLongestStretch);
+      if (changed.wait_for(lock, stretch * interval(random) * 1us, [&, was = stretch] { return stretch != was; }))
+        continue;  // a span has opened
       if (stopped) return;
       if (!open) {
         parked = true;
@@ -234,7 +247,7 @@ struct Sampler {
       lock.lock();
       asking = false;
       auto now = Clock::now();
-      auto weight = std::min<Clock::duration>(now - std::exchange(last, now), kLongestCovered);
+      auto weight = std::min<Clock::duration>(now - std::exchange(last, now), stretch * kLongestCovered);
       if (answer == 0 || answer == kNotReady) covered += weight, idle += answer ? 0ms : weight, ++samples;
       if (stopped) return changed.notify_all();
     }
@@ -274,7 +287,10 @@ Sampler& sampler(long device, long long context) {
 PyObject* totals(Sampler& s, int change) {
   std::unique_lock lock(s.mutex);
   s.open += change;
-  if (change > 0 && s.parked) s.parked = false, s.last = Clock::now(), s.changed.notify_all();
+  if (change > 0) {
+    if (s.parked || s.stretch > 1) s.parked = false, s.stretch = 1, s.last = Clock::now(), s.changed.notify_all();
+    s.samples_at_start = s.samples;
+  }
   long long samples = s.samples, covered = s.covered / 1ns, idle = s.idle / 1ns;
   lock.unlock();
   return Py_BuildValue("LLL", samples, covered, idle);
@@ -299,7 +315,7 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
 PyMethodDef methods[] = {
     METHOD(now), METHOD(begin), METHOD(mark), METHOD(since), METHOD(release), METHOD(before_program_reset),
     METHOD(erased), METHOD(counters), METHOD(start_sampling), METHOD(stop_sampling),
-    {"elapsed_ms", elapsed_ms, METH_O, nullptr}, {},
+    {"read_events", read_events, METH_O, nullptr}, {},
 };
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "otel_gpu_helper", nullptr, -1, methods};
 

@@ -14,29 +14,31 @@ class Attributes(Output):
     def write(self, span: FinishedSpan) -> None:
         if span.exported is None:
             return
-        gpu = span.gpu
+        card, unmeasured, overlapped, memory, elapsed_ms, queue_ms, idle_ms, _, stream = span.gpu
         found: dict[str, AttributeValue] = {} if span.rank is None else dict(rank_attributes(span.rank))
-        if gpu.elapsed_ms is not None:
-            found[names.GPU_ELAPSED_MS] = round(gpu.elapsed_ms, 4)
-        elif gpu.unmeasured is not None:
-            found[names.GPU_UNMEASURED] = gpu.unmeasured
-        if gpu.queue_ms is not None:
-            found[names.GPU_QUEUE_MS] = round(gpu.queue_ms, 3)
-        if gpu.idle_ms is not None:
-            found[names.GPU_IDLE_MS] = round(gpu.idle_ms, 3)
-        if (memory := gpu.memory) is not None:
-            if memory.peak is not None:
-                found[names.MEMORY_PEAK] = memory.peak
-            found[names.MEMORY_START] = memory.start
-            found[names.MEMORY_END] = memory.end
-            found[names.MEMORY_RESERVED] = memory.reserved
-            if memory.retries > 0:
-                found[names.MEMORY_RETRIES] = memory.retries
-        if (card := gpu.card) is not None:
+        # `round` with a number of digits goes by way of text, and takes four times as long.
+        if elapsed_ms is not None:
+            found[names.GPU_ELAPSED_MS] = round(elapsed_ms * 1e4) / 1e4
+        elif unmeasured is not None:
+            found[names.GPU_UNMEASURED] = unmeasured
+        if queue_ms is not None:
+            found[names.GPU_QUEUE_MS] = round(queue_ms * 1e3) / 1e3
+        if idle_ms is not None:
+            found[names.GPU_IDLE_MS] = round(idle_ms * 1e3) / 1e3
+        if memory is not None:
+            peak, start, end, reserved, retries = memory
+            if peak is not None:
+                found[names.MEMORY_PEAK] = peak
+            found[names.MEMORY_START] = start
+            found[names.MEMORY_END] = end
+            found[names.MEMORY_RESERVED] = reserved
+            if retries > 0:
+                found[names.MEMORY_RETRIES] = retries
+        if card is not None:
             found[names.GPU_DEVICE] = card.label
-            if gpu.stream is not None:
-                found[names.GPU_STREAM] = gpu.stream
-            if gpu.overlapped:
+            if stream is not None:
+                found[names.GPU_STREAM] = stream
+            if overlapped:
                 found[names.GPU_OVERLAPPED] = True
             if span.outermost:
                 found[names.GPU_NAME], found[names.GPU_UUID] = card.name, card.uuid

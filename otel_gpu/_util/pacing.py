@@ -1,7 +1,8 @@
 """Keeps background work in short slices.
 
 A thread that wants the interpreter's lock waits up to 5 ms for one that computes. PyTorch gives the lock
-up in every operator, so without pauses the program would meet that wait again and again.
+up in every operator, so without pauses the program would meet that wait again and again. Each pause
+wakes both threads several times, which is why the slices are not shorter.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-_SLICE = 0.0003
+_SLICE = 0.001
 _PAUSE = 0.00005
 
 

@@ -49,6 +49,26 @@ def test_idle_time_is_the_gpu_time_less_the_kernels(sampled, pieces, gpu_ms, hos
 
 
 @pytest.mark.gpu
+def test_the_sparser_samples_of_a_long_span_serve_it_and_a_short_one_that_follows(sampled):
+    def half_busy(pieces):
+        for _ in range(pieces):
+            gpu.work(10)
+            time.sleep(0.02)
+
+    with capture() as spans:
+        for _ in range(3):
+            with span("long"):
+                half_busy(40)
+                span("short")(half_busy)(5)
+    for name, busy_ms in (("long", 450), ("short", 50)):
+        figures = [s.attributes for s in spans if s.name == name and "gpu.idle_ms" in s.attributes]
+        assert figures
+        for each in figures:
+            elapsed = each["gpu.elapsed_ms"]
+            assert each["gpu.idle_ms"] == pytest.approx(elapsed - busy_ms, abs=0.1 * elapsed)
+
+
+@pytest.mark.gpu
 def test_there_is_none_for_a_short_span_another_stream_or_by_default(sampled, monkeypatch):
     assert idle_share(lambda: None) == []
     assert idle_share(lambda: time.sleep(0.06), stream=torch.cuda.Stream()) == []

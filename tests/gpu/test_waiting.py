@@ -1,8 +1,17 @@
 """No thread of the program's waits for a lock, or is misled by a clock, because of the library."""
 
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import torch
 from pytest import approx
 
+from otel_gpu import span
+from otel_gpu._cuda import discovery
+from otel_gpu._cuda.pending import PendingEvent, take_done
+from otel_gpu.testing import capture
+from tests.support import gpu
 from tests.support.programs import named, one
 
 pytestmark = pytest.mark.simulator
@@ -85,3 +94,21 @@ def test_a_step_of_the_wall_clock_changes_no_duration_and_later_spans_follow_it(
         assert 100 <= (span["end"] - span["start"]) / 1e6 <= length
         assert 299 < span["attributes"]["gpu.elapsed_ms"] < 300 + length
         assert span["start"] == approx(one(result.spans, f"theirs {seconds}")["start"], abs=length * 1e6)
+
+
+@pytest.mark.usefixtures("cuda", "either_path")
+def test_an_event_is_not_taken_for_done_because_one_behind_it_in_the_queue_is():
+    """Two threads on one stream can hand their events over in the other order than they recorded them."""
+    with capture(), span("first use"):
+        device = discovery.find_device(0)
+    early, late = PendingEvent(), PendingEvent()
+    early.record(device.stream(None), device.event())
+    early.event.synchronize()
+    gpu.work(1000)
+    late.record(device.stream(None), device.event())
+    waiting = deque([late, early])
+    with ThreadPoolExecutor(1) as resolver:
+        assert resolver.submit(take_done, device, waiting, 10**12, False).result()[0] == []
+        torch.cuda.synchronize()
+        assert resolver.submit(take_done, device, waiting, 10**12, False).result()[0] == [late, early]
+    assert late.unmeasured is None
