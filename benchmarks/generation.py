@@ -2,30 +2,34 @@
 
     python -m benchmarks.generation [--rounds N] [--tokens N]
 
-One process runs every case, in a new order each round, so that a slow moment of the machine hits all alike. A
-case's figure is the median, over the rounds, of its time against the untraced one of the same round. The time
+A shared machine's speed changes within one call by far more than is to be measured. So each case runs in a process
+of its own, and they take turns token by token, each with its clock stopped while the others run. The cases change
+processes each round. A case's figure is the median of its time against the untraced one of the same round. The time
 includes delivering the spans and the metrics over OTLP/HTTP to a receiver on loopback.
 """
 
 import argparse
 import contextlib
+import functools
+import multiprocessing
 import os
 import random
 import sys
 import time
-from statistics import median, quantiles
+from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import otel_gpu
+from benchmarks.uncertainty import interval
 from otel_gpu._integrations import automatic
 from tests.support.receiver import Receiver
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = "A trace shows where the time of a request went, and"
 TARGET = 1.02
-UNTRACED = "Untraced"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @contextlib.contextmanager
@@ -38,10 +42,63 @@ def instrumented(model, level="info"):
 
 
 @contextlib.contextmanager
-def with_no_code_change():
+def with_no_code_change(model):
     automatic.install()
     yield
     automatic.uninstall()
+
+
+UNTRACED, AGAIN = "Untraced", "Untraced again, which shows the noise"
+JUDGED = {"`instrument(model)`": instrumented, "`otel-gpu run`": with_no_code_change}
+TRACED = JUDGED | {"`instrument(model)` at level `debug`": functools.partial(instrumented, level="debug")}
+CASES = [UNTRACED, AGAIN, *TRACED]
+
+
+class Stopwatch:
+    """A logits processor that changes nothing, and waits for its next turn."""
+
+    def __init__(self, pipe):
+        self._pipe, self._seconds, self._since = pipe, 0, time.perf_counter()
+
+    def read(self):
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return self._seconds + time.perf_counter() - self._since
+
+    def __call__(self, tokens, scores):
+        self._seconds = self.read()
+        self._pipe.send(None)
+        self._pipe.recv()
+        self._since = time.perf_counter()
+        return scores
+
+
+def serve(pipe, tokens):
+    model = AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE).eval()
+    inputs = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").to(DEVICE)
+    settings = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
+    otel_gpu.configure()
+    while case := pipe.recv():
+        with TRACED.get(case, contextlib.nullcontext)(model):
+            watch = Stopwatch(pipe)
+            output = model.generate(**inputs, **settings, logits_processor=[watch])
+            if case in TRACED:
+                otel_gpu.flush(60)
+            seconds = watch.read()
+        pipe.send((seconds, output.tolist()))
+
+
+def one_round(pipes, tokens, shuffled):
+    """The seconds of each case."""
+    cases = list(zip(shuffled(CASES), pipes, strict=True))
+    answers = {}
+    for _ in range(tokens + 1):
+        for case, pipe in shuffled(cases):
+            pipe.send(case)
+            answers[case] = pipe.recv()
+    if any(output != answers[UNTRACED][1] for _, output in answers.values()):
+        sys.exit("tracing changed the output")
+    return {case: seconds for case, (seconds, _) in answers.items()}
 
 
 def main():
@@ -52,68 +109,46 @@ def main():
     if options.rounds < 2 or options.tokens < 2:
         parser.error("it needs at least 2 rounds and 2 tokens")
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).eval()
-    inputs = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").to(device)
-    settings = {"max_new_tokens": options.tokens, "min_new_tokens": options.tokens, "pad_token_id": 0}
-    expected = model.generate(**inputs, **settings)
-
     receiver = Receiver()
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
     os.environ.update(
         OTEL_EXPORTER_OTLP_ENDPOINT=receiver.http(), OTEL_METRICS_EXPORTER="otlp", no_proxy="127.0.0.1"
     )
-    otel_gpu.configure()
+    spawn = multiprocessing.get_context("spawn")
+    pipes, processes = [], []
+    for _ in CASES:
+        ours, theirs = spawn.Pipe()
+        pipes.append(ours)
+        processes.append(spawn.Process(target=serve, args=[theirs, options.tokens], daemon=True))
+        processes[-1].start()
+        theirs.close()
 
-    # Each case with the spans that it must deliver, and whether the target applies.
-    cases = {
-        UNTRACED: (contextlib.nullcontext, 0, False),
-        "Untraced again, which shows the noise": (contextlib.nullcontext, 0, False),
-        "`instrument(model)`": (lambda: instrumented(model), 3, True),
-        "`otel-gpu run`": (with_no_code_change, 3, True),
-        "`instrument(model)` at level `debug`": (
-            lambda: instrumented(model, "debug"),
-            2 + options.tokens,
-            False,
-        ),
-    }
-
-    def measure(name):
-        """Seconds on the wall, and of the process's CPU."""
-        tracing, spans, _ = cases[name]
+    rng, rounds = random.Random(0), []
+    wanted = 3 * len(TRACED) + options.tokens - 1  # at debug, each token after the first is a span too
+    for _ in range(options.rounds + 1):
         receiver.spans.clear()
-        with tracing():
-            wall, cpu = time.perf_counter(), time.process_time()
-            output = model.generate(**inputs, **settings)
-            if spans:
-                otel_gpu.flush(60)
-            taken = time.perf_counter() - wall, time.process_time() - cpu
+        rounds.append(one_round(pipes, options.tokens, lambda items: rng.sample(items, len(items))))
         delivered = sum(each in ("generate", "prefill", "decode", "token") for each in receiver.names)
-        if delivered != spans or not torch.equal(output, expected):
-            sys.exit(f"{name}: {delivered} spans of {spans} arrived, or the output changed")
-        return taken
-
-    shuffled = random.Random(0).sample
-    rounds = [
-        {name: measure(name) for name in shuffled([*cases], len(cases))} for _ in range(options.rounds + 1)
-    ]
+        if delivered != wanted:
+            sys.exit(f"{delivered} spans of {wanted} arrived")
     del rounds[0]
-    otel_gpu.shutdown()
+    for pipe, process in zip(pipes, processes, strict=True):
+        pipe.send(None)
+        process.join()
     receiver.close()
 
-    untraced = median(each[UNTRACED][0] for each in rounds) * 1e3
+    untraced = median(each[UNTRACED] for each in rounds) * 1e3
     print(
-        f"{options.tokens} tokens on {device}, {torch.get_num_threads()} threads: {untraced:.0f} ms untraced\n"
+        f"{options.tokens} tokens on {DEVICE}, {torch.get_num_threads()} threads: {untraced:.0f} ms untraced\n"
     )
-    print(f"| | Wall time | Its quartiles | CPU time | At most {TARGET}× |\n|---|--:|--:|--:|---|")
+    print(f"| | Time | 95% interval | At most {TARGET}× |\n|---|--:|--:|---|")
     missed = False
-    for name, (_, _, judged) in list(cases.items())[1:]:
-        wall, cpu = ([each[name][clock] / each[UNTRACED][clock] for each in rounds] for clock in (0, 1))
-        low, middle, high = quantiles(wall)
-        missed |= judged and middle > TARGET
-        verdict = "" if not judged else "met" if middle <= TARGET else "MISSED"
-        print(f"| {name} | {middle:.3f}× | {low:.3f} to {high:.3f} | {median(cpu):.3f}× | {verdict} |")
+    for case in CASES[1:]:
+        ratios = [each[case] / each[UNTRACED] for each in rounds]
+        verdict = "" if case not in JUDGED else "met" if median(ratios) <= TARGET else "MISSED"
+        missed |= verdict == "MISSED"
+        print(f"| {case} | {median(ratios):.3f}× | {interval(ratios)} | {verdict} |")
     sys.exit(missed)
 
 
