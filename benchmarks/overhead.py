@@ -120,34 +120,43 @@ class Benchmark:
             self.target(f"{what}, against a plain span", caller[name] / caller[PLAIN], limit, "×")
         self.target("Whole process, against a plain span", whole[OURS] / whole[PLAIN], 1.1, "×")
 
-    def _slowdown(self, title, limit, rounds, *request, names=None, judged=OURS):
-        answers = self.in_turns(names or self.side_by_side, lambda each: each.ask(*request), rounds)
-        ratios = {
-            name: [a / b for a, b in zip(answers[name], answers[NONE], strict=True)] for name in answers
-        }
+    def _slowdown(self, title, limit, pairs, judged=OURS):
+        """`pairs` has, for each contender, the traced and the untraced seconds of each round."""
+        ratios = {name: [traced / bare for traced, bare in rounds] for name, rounds in pairs.items()}
         rows = [
             [
                 name,
-                f"{median(answers[name]) * 1e3:.3f} ms",
+                f"{median(bare for _, bare in pairs[name]) * 1e3:.3f} ms",
                 f"{median(ratios[name]):.3f}×",
                 interval(ratios[name]),
             ]
-            for name in answers
+            for name in pairs
         ]
-        table([title, "Time", "Against no tracing", "95% interval"], rows)
+        table([title, "Untraced", "Against that", "95% interval"], rows)
         self.target(title, median(ratios[judged]), limit, "×")
 
     def pipelined(self):
         request = "pipelined", self.ours.ask("rounds_per_ms"), 500
-        self._slowdown("Regions of 1 ms host and 1 ms GPU", 1.10, self.rounds * 10, *request)
+        pairs = self.in_turns(self.side_by_side, lambda each: each.ask(*request), self.rounds * 2)
+        for name, more in self.in_turns(
+            [PLAIN, OURS], lambda each: each.ask(*request), self.rounds * 8
+        ).items():
+            pairs[name] += more  # these two are close to each other, and to the target
+        self._slowdown("Regions of 1 ms host and 1 ms GPU", 1.10, pairs)
+
+    def _steps(self, names, rounds):
+        answers = self.in_turns(names, lambda each: each.ask("training", 8), rounds)
+        return {name: list(zip(answers[name], answers[NONE], strict=True)) for name in names if name != NONE}
 
     def training(self):
-        self._slowdown("Transformer step with 20 spans", 1.01, self.rounds * 2, "training", 8)
+        self._slowdown(
+            "Transformer step with 20 spans", 1.01, self._steps(self.side_by_side, self.rounds * 2)
+        )
 
     def unchanged(self):
         self.all[UNCHANGED] = Contender(UNCHANGED)
-        title, names = "Transformer step under `otel-gpu run`", [NONE, UNCHANGED]
-        self._slowdown(title, 1.02, self.rounds * 3, "training", 8, names=names, judged=UNCHANGED)
+        pairs = self._steps([NONE, UNCHANGED], self.rounds * 4)
+        self._slowdown("Transformer step under `otel-gpu run`", 1.02, pairs, UNCHANGED)
         self.all.pop(UNCHANGED).close()  # left idle, it would report a stall
 
     def pauses(self):

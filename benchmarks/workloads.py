@@ -1,8 +1,10 @@
 """What the overhead benchmark runs. One process serves one contender, and answers lines of JSON."""
 
+import ast
 import contextvars
 import functools
 import json
+import math
 import os
 import sys
 import threading
@@ -18,13 +20,17 @@ import otel_gpu
 from benchmarks.contenders import CONTENDERS, UNCHANGED, VARIANTS, no_code_change
 from tests.support import gpu
 
+_TREE = ast.parse("y = f(x, 1) + 2")
+
 
 def compute(rounds):
-    """Host work. It is a fixed amount, not a fixed time, so what other threads take from it shows."""
-    total = 0
-    for number in range(rounds):
-        total += number
-    return total
+    """Host work. It is a fixed amount, not a fixed time, so what other threads take from it shows.
+
+    It is varied Python, as a program's is. A tight loop can be a quarter slower once any other Python runs between its
+    turns, even with no tracing, and every contender would be charged for that.
+    """
+    for _ in range(rounds):
+        ast.unparse(_TREE)
 
 
 def allocate():
@@ -42,13 +48,9 @@ class Workloads:
         self.trace, self.flush = (CONTENDERS | VARIANTS | {UNCHANGED: no_code_change})[contender]()
 
     def rounds_per_ms(self):
-        """Found at about that size: a longer loop has larger integers, and each of its rounds is slower."""
-        rounds = 20_000
-        for _ in range(3):
-            rounds = round(
-                rounds / 1000 / min(timeit.repeat(functools.partial(compute, rounds), number=1, repeat=300))
-            )
-        return rounds
+        """At the machine's fastest: a host that finished early would hide a span's cost behind the GPU."""
+        seconds = min(timeit.repeat(functools.partial(compute, 50), number=1, repeat=10_000)) / 50
+        return math.ceil(0.001 / seconds)
 
     def device(self):
         return torch.cuda.get_device_name()
@@ -73,13 +75,16 @@ class Workloads:
         return (time.perf_counter() - start) / times
 
     def pipelined(self, rounds, times):
-        @self.trace
+        """Seconds for a region, traced and untraced. Half of the untraced ones go before, and half after."""
+
         def region():
             compute(rounds)
             allocate()
             gpu.work(1)
 
-        return self._timed(region, times)
+        before = self._timed(region, times // 2)
+        traced = self._timed(self.trace(region), times)
+        return traced, (before + self._timed(region, times // 2)) / 2
 
     @functools.cached_property
     def _training_step(self):

@@ -16,6 +16,8 @@ TIGHT_NS = 900_000
 _STALE_NS = 550_000
 _NOISE_NS = 5_000
 _HISTORY_STEP_NS = 1_000_000_000
+#: After a run of this many attempts at better bounds, there is only one in each such time.
+_ATTEMPTS, _ATTEMPT_NS = 8, 250_000_000
 
 
 #: Bounds on host time less device time: a moment of the device's clock, then the lower and the upper.
@@ -28,6 +30,16 @@ class Clock:
         self.stale_from = 0
         self._fix: _Fix | None = None
         self._history: deque[_Fix] = deque(maxlen=8192)  # about one a second, for the starts of long spans
+        self._attempts_paid_at = 0
+
+    def note_reading(self, now: int) -> None:
+        """Events have been found done. While the program keeps the GIL, we come too late however often we try."""
+        if now >= self.stale_from:
+            self._attempts_paid_at = max(self._attempts_paid_at, now) + _ATTEMPT_NS
+            self._seek_from(self.stale_from)
+
+    def _seek_from(self, moment: int) -> None:
+        self.stale_from = max(moment, self._attempts_paid_at - _ATTEMPTS * _ATTEMPT_NS)
 
     def observe(self, at: int, earliest: int, latest: int) -> None:
         """Device time `at` fell between these two host times."""
@@ -46,7 +58,7 @@ class Clock:
             else:  # the machine was suspended
                 self._history.clear()
         self._fix = fix = at, low, high
-        self.stale_from = at + low + int((_STALE_NS - (high - low)) / (2 * DRIFT))
+        self._seek_from(at + low + int((_STALE_NS - (high - low)) / (2 * DRIFT)))
         if high - low <= TIGHT_NS:
             history = self._history
             if not history or at - (last := history[-1])[0] > _HISTORY_STEP_NS:

@@ -138,6 +138,8 @@ def _read(device: Device, batch: list[PendingEvent], hurry: bool) -> int:
             start = each.start_event
             handles += event.cuda_event, 0 if start is None else start.cuda_event, each.wants_clock and origin
     seen_ns, times = driver.read_events(handles, device.helper, hurry)
+    if times and batch[0].wants_clock:
+        device.clock.note_reading(seen_ns)
     for each, since_start, since_anchor in zip(batch, times[::2], times[1::2], strict=False):
         elapsed_ms, at = None if each.start_event is None else since_start, None
         if each.wants_clock and (event := each.event) is not None:

@@ -110,3 +110,14 @@ def test_the_clock_places_nothing_from_loose_bounds_and_recovers_when_the_time_i
     assert clock.place(10 * MS, 0) == 112 * MS
     clock.observe(20 * MS, 9000 * MS, 9000 * MS + 200_000)
     assert clock.place(20 * MS, 0) == 9000 * MS
+
+
+def test_a_clock_that_cannot_get_close_bounds_asks_less_often_but_keeps_asking():
+    clock, asked = Clock(), []
+    for now in range(10**12, 10**12 + 10_000 * MS, MS):
+        if now >= clock.stale_from:
+            asked.append(now)
+            clock.note_reading(now)
+            clock.observe(now, now - 2 * MS, now)
+    assert asked[:8] == [10**12 + n * MS for n in range(8)]
+    assert 40 <= len(asked) <= 50
