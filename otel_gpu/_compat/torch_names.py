@@ -95,9 +95,10 @@ def is_early_stop(error: BaseException) -> bool:
 def wrapped_module(module: Module, *, compiled_only: bool = False) -> Module | None:
     """What this module wraps, if it is one of PyTorch's wrappers."""
     children = module._modules
-    return next(
-        (children[name] for name in ((_COMPILED,) if compiled_only else _WRAPPED) if name in children), None
-    )
+    for name in (_COMPILED,) if compiled_only else _WRAPPED:
+        if name in children:
+            return children[name]
+    return None
 
 
 def runs_replica(caller: FrameType) -> bool:

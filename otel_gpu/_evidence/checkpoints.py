@@ -96,11 +96,11 @@ def _trace_module(name: str) -> None:
 
 
 @functools.cache
-def _watch() -> None:
+def watch() -> None:
     for name in _FUNCTIONS:
         when_imported(name, functools.partial(_trace_module, name))
 
 
 class Checkpoints(Component):
     def start(self) -> None:
-        _watch()
+        watch()

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from otel_gpu._evidence import checkpoints
 from otel_gpu._hooks import instrument as hooks
 from otel_gpu._hooks.modules import unwrapped
 from otel_gpu._integrations import libraries
@@ -60,6 +61,7 @@ def instrument(
     """
     import torch
 
+    checkpoints.watch()  # a resumed run loads one before its first span
     known, module_hooks = libraries.known_classes(), None
     things: list[object]
     if isinstance(model, torch.nn.Module):

@@ -72,6 +72,11 @@ def clean(value: Any, room: int = MAX_TEXT_BYTES) -> Any:
     It never waits for a GPU and never raises. An unknown object goes as its type's name, since its own
     `__str__` might print a tensor.
     """
+    kind = type(value)
+    if kind is str and len(value) <= _LEAST_TEXT_BYTES and value.isascii():  # as most are
+        return value
+    if (kind is int and -(2**63) <= value < 2**63) or (kind is float and math.isfinite(value)):
+        return value
     room = max(min(room, MAX_TEXT_BYTES), _LEAST_TEXT_BYTES)
     try:
         value = _plain(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import uuid
 import weakref
 from typing import TYPE_CHECKING
@@ -28,7 +27,7 @@ class _Question:
         self.group = weakref.ref(group)
         self.answer: str | None = None
         self.waited = False
-        self.answered = threading.Event()
+        self.answered = threads.Event()
         # A stuck store blocks past its own timeout.
         threads.Thread("launch", self._ask).start()
 

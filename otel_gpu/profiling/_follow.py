@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -28,7 +27,7 @@ _follower: _Follower | None = None
 
 class _Follower:
     def __init__(self) -> None:
-        self.looks: threads.SimpleQueue[threading.Event] = threads.SimpleQueue()
+        self.looks: threads.SimpleQueue[threads.Event] = threads.SimpleQueue()
         self.jobs: threads.SimpleQueue[Callable[[], None]] = threads.SimpleQueue()
         self.runs: list[Run] = []  # also ended ones, whose calls may still be running
         self._ready: Folder | None = None
@@ -116,7 +115,7 @@ def start() -> None:
 def look() -> None:
     """Makes a change to the folder apply to this process at once."""
     if _follower is not None:
-        _follower.looks.put(done := threading.Event())
+        _follower.looks.put(done := threads.Event())
         done.wait(_PATIENCE)
     elif components.started and PROFILE_DIR.text():  # the variable was set after the first span
         start()

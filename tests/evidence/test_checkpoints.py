@@ -103,3 +103,21 @@ def test_dynamo_breaks_its_graph_at_a_save_as_it_does_untraced():
     assert [span.name for span in spans].count(SAVE) == 2
     compiled = [span.attributes["torch.compile.function"] for span in spans if span.name == "compile"]
     assert all("train" in name for name in compiled), compiled
+
+
+def test_after_instrument_a_load_is_traced_even_if_it_comes_before_any_span(programs):
+    result = programs.run("""
+        import torch
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+        trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(SimpleSpanProcessor(theirs := InMemorySpanExporter()))
+        torch.save((model := torch.nn.Linear(2, 2)).state_dict(), "weights.pt")
+        otel_gpu.instrument(model)
+        model.load_state_dict(torch.load("weights.pt"))
+        otel_gpu.flush()
+        print(json.dumps([span.name for span in theirs.get_finished_spans() if span.name != "gc"]))
+    """)
+    assert result.value == [LOAD]

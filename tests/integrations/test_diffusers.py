@@ -5,7 +5,8 @@ import pickle
 
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import AutoencoderKL, DiffusionPipeline
+from diffusers.modular_pipelines import ComponentSpec, InputParam, ModularPipelineBlocks, OutputParam
 
 from otel_gpu.testing import capture
 from tests.integrations import models
@@ -111,3 +112,22 @@ def test_an_error_is_on_its_stage(instrument):
     with capture() as spans, pytest.raises(ValueError, match="no room"):
         draw(pipeline)
     assert [span.name for span in spans if "error.type" in span.attributes] == [CALL, "vae.decode"]
+
+
+def test_a_modular_pipeline_is_traced_as_the_others_are(instrument):
+    class Decode(ModularPipelineBlocks):
+        expected_components = property(lambda _: [ComponentSpec("vae", AutoencoderKL)])
+        inputs = property(lambda _: [InputParam("latents")])
+        intermediate_outputs = property(lambda _: [OutputParam("images")])
+
+        def __call__(self, components, state):
+            state.set("images", components.vae.decode(state.get("latents")).sample)
+            return components, state
+
+    pipeline, latents = Decode().init_pipeline(), torch.ones(1, 4, 4, 4)
+    pipeline.update_components(vae=models.diffusion().vae)
+    untraced = pipeline(latents=latents, output="images")
+    instrument(pipeline)
+    with capture() as spans:
+        assert torch.equal(pipeline(latents=latents, output="images"), untraced)
+    assert tree(spans) == stages("pipeline ModularPipeline", "vae.decode")

@@ -4,7 +4,7 @@ import pickle
 
 import numpy
 import pytest
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer, SparseEncoder
 
 from otel_gpu.testing import capture
 from tests.integrations import models
@@ -44,3 +44,15 @@ def test_with_no_code_change_a_reranker_has_a_span_too(no_code_change, model, tm
         reranker.rank("a cat", TEXTS)
         reranker.predict(("a cat", "a dog"))
     assert counted(spans) == [("encode", 3), ("predict", 3), ("predict", 1)]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "kind"), [(SparseEncoder, "BertForMaskedLM"), (MultiVectorEncoder, "BertModel")]
+)
+def test_the_other_encoders_have_one_span_too(instrument, tmp_path, encoder, kind):
+    model = encoder(models.saved_bert(tmp_path, kind), device="cpu")
+    instrument(model)
+    with capture() as spans:
+        model.encode(TEXTS)
+        model.encode_query("a cat")
+    assert counted(spans) == [("encode", 3), ("encode", 1)]
