@@ -121,6 +121,7 @@ def test_the_sampler_rests_between_spans_and_survives_captures_forks_and_exit(pr
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("helper")  # the advice is another where this torch can have none
 def test_without_the_helper_the_setting_is_not_ignored_silently(programs):
     code = "otel_gpu.configure(); gpu.start(); otel_gpu.span('work')(gpu.work)(100)"
     result = programs.run(code, OTEL_GPU_IDLE="true", XDG_CACHE_HOME=programs.home)
