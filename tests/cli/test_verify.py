@@ -102,7 +102,7 @@ def test_each_check_fails_when_the_library_is_wrong(programs, helper):
         with patch("torch.profiler.profile", lambda **_: contextlib.nullcontext()):
             check("kernel_time", timing.kernel_time, work, wrong=patch.object(timing, "_kernels_ms", lambda _: 50.0))
 
-        unsafe = before(driver, "event_is_done", lambda: driver._exchange_capture_mode(driver.c_int(0)))
+        unsafe = before(driver, "read_events", lambda: driver._exchange_capture_mode(driver.c_int(0)))
         check("graph_capture", cards.graph_capture, work, wrong=unsafe)
         print(json.dumps(found))
     """
