@@ -57,7 +57,8 @@ def read_events(events: list[int], helper: Helper | None, keep_gil: bool) -> tup
     """Reads events up to the first that is not done. Each is three handles: its own, its start's and an anchor's.
 
     It gives a moment by which those had ended, and for each the milliseconds since its start and since the anchor.
-    A handle of 0 is not asked about. Without the helper, each call must win the GIL back, which is too slow for a
+    A handle of 0 is not asked about. Each poll begins with a plain query; for later events, asking for the time
+    also says whether they are done. Without the helper, each call must win the GIL back, which is too slow for a
     thread that is far behind.
     """
     times: list[float]
@@ -66,7 +67,7 @@ def read_events(events: list[int], helper: Helper | None, keep_gil: bool) -> tup
         _is_done(answer)
         return seen_ns, times
     seen_ns, times = 0, []
-    if keep_gil and events[0] and not event_is_done(events[0]):  # if the driver's lock is taken, we wait here
+    if events[0] and not event_is_done(events[0]):  # if the driver's lock is taken, we wait here
         return seen_ns, times
     query, between = library(keep_gil).cuEventQuery, library(keep_gil).cuEventElapsedTime
     since_start, since_anchor, handles = c_float(), c_float(), iter(events)

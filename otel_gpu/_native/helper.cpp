@@ -191,7 +191,8 @@ PyObject* read_events(PyObject*, PyObject* list) try {
   Py_BEGIN_ALLOW_THREADS
   for (auto [event, start, anchor] : events) {
     float since_start = 0, since_anchor = 0;
-    if (event) answer = start ? between(&since_start, start, event) : query(event);
+    if (event && (!start || times.empty())) answer = query(event);
+    if (start && !answer) answer = between(&since_start, start, event);
     if (answer) break;
     seen_ns = Clock::now().time_since_epoch() / 1ns;  // the clock of Python's time.monotonic_ns
     if (anchor && (answer = between(&since_anchor, anchor, event))) break;
