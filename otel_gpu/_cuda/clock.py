@@ -24,6 +24,12 @@ _ATTEMPTS, _ATTEMPT_NS = 8, 250_000_000
 _Fix = tuple[int, int, int]
 
 
+def _carried(fix: _Fix, at: int) -> tuple[int, int]:
+    then, low, high = fix
+    slack = int(abs(at - then) * DRIFT)
+    return low - slack, high + slack
+
+
 class Clock:
     def __init__(self) -> None:
         #: The host time from which the clock wants a closely watched event.
@@ -73,16 +79,13 @@ class Clock:
         """
         if self._fix is None:
             return None
-        then, low, high = self._fix
-        slack = int(abs(at - then) * DRIFT)
-        low, high = low - slack, high + slack
+        low, high = _carried(self._fix, at)
         if earliest - at > low:
             low = earliest - at
         if high - low > tolerance:
             history = self._history
             nearest = bisect_left(history, (at,))
             for index in range(max(nearest - 1, 0), min(nearest + 2, len(history))):
-                then, other_low, other_high = history[index]
-                slack = int(abs(at - then) * DRIFT)
-                low, high = max(low, other_low - slack), min(high, other_high + slack)
+                other_low, other_high = _carried(history[index], at)
+                low, high = max(low, other_low), min(high, other_high)
         return at + low if -_NOISE_NS <= high - low <= tolerance else None

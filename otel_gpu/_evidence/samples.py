@@ -40,9 +40,8 @@ class Samples:
     def during(self, start_ns: int, end_ns: int) -> tuple[int, float | None]:
         """The reasons for which the card was slowed, and its mean utilization."""
         samples = self._all
-        if (count := len(samples)) and (
-            last := samples[count - 1]
-        ).at_ns < start_ns:  # as for most short spans
+        count = len(samples)  # more may be added meanwhile
+        if count and (last := samples[count - 1]).at_ns < start_ns:  # as for most short spans
             return last.reasons if end_ns - last.at_ns <= FRESH_NS else 0, None
         first = bisect_left(samples, start_ns, hi=count, key=_time)
         past = bisect_right(samples, end_ns, hi=count, key=_time)
