@@ -33,9 +33,14 @@ def launch(programs, jobs):
     """Each job's report, by the job."""
     folder = programs.home / "jobs"
     programs.finish(programs.launch(SCRIPTS / "launcher.py", folder, *jobs), timeout=900)
-    for number in range(len(jobs)):
-        output = (folder / str(number) / "output").read_text()
+    for number, job in enumerate(jobs):
+        output, failed = (folder / str(number) / "output").read_text(), folder / str(number) / "failed"
         assert "internal error" not in output, output
+        assert failed.exists() == bool(re.search("skip|stuck|kill", job)), (
+            job,
+            failed.exists() and failed.read_text(),
+            output,
+        )
     return [report(folder / str(number) / "traces") for number in range(len(jobs))]
 
 

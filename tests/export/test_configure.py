@@ -86,7 +86,7 @@ def test_a_list_of_exporters_with_a_plug_in(programs, receiver):
     plug = """
         class Plug:
             def export(self, spans):
-                print("plug got", *[span.name for span in spans])
+                print(" ".join(["plug got", *(span.name for span in spans)]))  # whole: the console writes too
             def shutdown(self):
                 print("plug closed")
     """

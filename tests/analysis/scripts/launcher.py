@@ -2,8 +2,8 @@
 
     launcher.py FOLDER 'RANKS SCRIPT ARGS' ...
 
-Job N writes its traces and its output to FOLDER/N. As under torchrun, the ranks get SIGTERM when one of them
-fails, or when their parent gets it.
+Job N writes its traces, its output and, if a rank fails, that one's status to FOLDER/N. As under torchrun,
+the ranks get SIGTERM when one of them fails, or when their parent gets it.
 """
 
 import contextlib
@@ -11,9 +11,10 @@ import importlib
 import os
 import runpy
 import signal
-import socket
 import sys
 from pathlib import Path
+
+from tests.support.backends import free_address
 
 AT_ONCE = 3
 
@@ -30,14 +31,12 @@ def become_rank(rank, size, port, words):
     sys.exit()
 
 
-def become_parent(folder, size, words):
+def become_parent(folder, size, port, words):
     folder.mkdir(parents=True)
     os.environ["OTEL_GPU_TRACE_DIR"] = str(folder / "traces")
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     ranks = set()
     for rank in range(size):
         ranks.add(os.fork() or become_rank(rank, size, port, words))
@@ -51,7 +50,8 @@ def become_parent(folder, size, words):
     while ranks:
         pid, status = os.wait()
         ranks.remove(pid)
-        if status:
+        if status and not (folder / "failed").exists():
+            (folder / "failed").write_text(str(os.waitstatus_to_exitcode(status)))
             terminate()
     os._exit(0)
 
@@ -63,8 +63,9 @@ root, *jobs = sys.argv[1:]
 for number, job in enumerate(jobs):
     if number >= AT_ONCE:
         os.wait()
+    port = free_address().rsplit(":", 1)[1]
     if not os.fork():
         size, *words = job.split()
-        become_parent(Path(root, str(number)), int(size), words)
+        become_parent(Path(root, str(number)), int(size), port, words)
 for _ in jobs[:AT_ONCE]:
     os.wait()
