@@ -13,6 +13,7 @@ import platform
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
@@ -172,8 +173,13 @@ class Benchmark:
 
     def idle(self):
         self.target("Idle process, of a core", self.ours.ask("idle", 10) * 100, 0.1, "%")
-        for what, seconds, count in (("in a span of 10 s", 10, 1), ("in spans of 100 ms", 0.1, 100)):
-            share = self.all[who.IDLE].ask("sampling", seconds, count)
+        for what, *how in (
+            ("in a span of 10 s", 10, 1, False),
+            ("in spans of 100 ms", 0.1, 100, False),
+            ("in spans of 100 ms on a flickering stream", 0.1, 100, True),
+        ):
+            time.sleep(2)  # it has all of its credit to spend
+            share = self.all[who.IDLE].ask("sampling", *how)
             self.target(f"The idle sampler {what}, of a core", share * 100, 2, "%")
 
     def open(self):

@@ -162,7 +162,7 @@ class Workloads:
         time.sleep(seconds)
         return (time.process_time() - start) / seconds
 
-    def sampling(self, seconds, count):
+    def sampling(self, seconds, count, flickers):
         """The share of a core that the sampler's thread takes, during that many spans of that length."""
         self.spans(100)
         tasks = Path("/proc/self/task").iterdir()
@@ -173,7 +173,7 @@ class Workloads:
 
         cpu, wall = spent(), time.perf_counter()
         for _ in range(count):
-            self.trace(time.sleep)(seconds)
+            self.trace(gpu.flicker if flickers else time.sleep)(seconds)
         return (spent() - cpu) / (time.perf_counter() - wall)
 
     def while_open(self, others, nested, count):

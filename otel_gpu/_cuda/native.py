@@ -13,9 +13,9 @@ from otel_gpu._cuda.memory import Reader, Stats, plain_counters, restore
 from otel_gpu._native import Helper
 from otel_gpu._native.cache import NativeError
 
-#: The most that an idle time may be uncertain by, as a share of the GPU time.
-_TOLERANCE = 0.075
-_SAMPLE_NS = 1_400_000  # the longest interval between two samples of a short span
+#: As shares of the GPU time: the largest standard error of an idle time, and the most time that may go unsampled.
+_MAX_ERROR, _MAX_UNSEEN = 0.045, 0.075
+_SAMPLE_NS = 1_400_000  # what a span's edges may leave unsampled
 
 
 def checked_helper(index: int, read: Reader) -> Helper:
@@ -64,21 +64,29 @@ class Samples(NamedTuple):
     """What the sampler saw of the default stream while a span was open."""
 
     open_ns: int = 0
-    number: int = 0
     covered_ns: int = 0
     idle_ns: int = 0
+    squares_us2: int = 0  # of the times that the samples stand for
+    variance_us2: int = 0  # of the idle time, from how the answers changed
 
     def idle_ms(self, elapsed_ms: float) -> float | None:
         """None if they are too few to say. The stream can be idle in a span's GPU time only while it is open."""
         unseen = max(self.open_ns - self.covered_ns - _SAMPLE_NS, 0)
-        noise = self.open_ns / (2 * math.sqrt(self.number)) if self.number else self.open_ns
-        if max(unseen, noise) > _TOLERANCE * elapsed_ms * 1e6:
+        if unseen > _MAX_UNSEEN * elapsed_ms * 1e6 or self._error_ns() > _MAX_ERROR * elapsed_ms * 1e6:
             return None
         return min(self.open_ns * self.idle_ns / (self.covered_ns or 1) / 1e6, elapsed_ms)
 
+    def _error_ns(self) -> float:
+        """Samples that all agree may have missed a few gaps. And none do worse than tosses of a coin."""
+        if not self.covered_ns:
+            return self.open_ns
+        interval_us = self.squares_us2 / (self.covered_ns / 1e3)
+        variance = min(self.variance_us2 + 1.5 * interval_us**2, self.squares_us2 / 4)
+        return math.sqrt(variance) * 1e3 * self.open_ns / self.covered_ns
+
 
 class Sampler:
-    """Each `start` needs one `stop`. Both give the totals so far of the last three fields of `Samples`."""
+    """Each `start` needs one `stop`. Both give the totals so far of all fields of `Samples` but the first."""
 
     def __init__(self, helper: Helper, index: int) -> None:
         context = driver.context(index).value or 0

@@ -43,7 +43,7 @@ class Segment(PendingEvent):
         self._end_event: torch.cuda.Event | None = None  # set aside, so that the end never lacks one
         self._started_ns = 0
         self._sampler: Sampler | None = None
-        self._sampled_before: tuple[int, int, int] | None = None
+        self._sampled_before: tuple[int, ...] | None = None
         self._samples: Samples | None = None
         self._elapsed_ms: float | None = None
         self._gpu_start_ns: int | None = None

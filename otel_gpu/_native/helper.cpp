@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
+#include <time.h>
 
 #include <algorithm>
 #include <array>
@@ -208,12 +209,34 @@ PyObject* read_events(PyObject*, PyObject* list) try {
 
 // The idle sampler: a thread that asks one device's default stream whether it is empty, while a span is open.
 
+Clock::duration thread_cpu_time() {
+  timespec spent{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+  return spent.tv_sec * 1s + spent.tv_nsec * 1ns;
+}
+
+// Nearly all the cost is in waking up, which differs tenfold between machines. So the thread times itself.
+struct Budget {
+  static constexpr int kRestPerWork = 60;  // 1.67% of a core
+  static constexpr auto kCredit = 1s;      // it may spend that long a time's share ahead
+  static constexpr int kInstalments = 80;  // so that one costly sample leaves no gap
+  Clock::time_point paid_until;
+  Clock::duration spent = thread_cpu_time();
+
+  Clock::duration shortest_interval() {
+    auto now = Clock::now();
+    auto before = std::exchange(spent, thread_cpu_time());
+    paid_until = std::clamp(paid_until, now, now + 2 * kCredit) + (spent - before) * kRestPerWork;
+    return (paid_until - now - kCredit) / kInstalments;
+  }
+};
+
 struct Sampler {
-  // At random, so that the samples can't fall into step with the program.
-  static constexpr int kShortestMicros = 600, kLongestMicros = 1400;
-  static constexpr auto kLongestCovered = 4ms;  // a sample stands for no more time than this
-  // Nearly all the cost is in waking up. Once every open span has many samples, each of these times stretches.
-  static constexpr int kSamplesPerStretch = 200, kLongestStretch = 3;
+  // Mean intervals: for some samples after the stream has flickered, otherwise, and at the most.
+  static constexpr Clock::duration kDense = 600us, kSparse = 1800us, kLongest = 6ms;
+  static constexpr int kDenseSamples = 100;
+  static constexpr int kSamplesPerStretch = 150;  // once every open span has so many, the interval stretches
+  static constexpr int kLongestCovered = 4;  // a sample stands for no more mean intervals than this, or milliseconds
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -221,8 +244,21 @@ struct Sampler {
   bool parked = false, asking = false, stopped = false;
   Clock::time_point last;
   Clock::duration covered{}, idle{};
+  long long squares = 0, variance = 0;          // of the samples' weights, and of `idle`; in square microseconds
   long long samples = 0, samples_at_start = 0;  // in all, and when the newest span opened
-  int stretch = 1;
+  int stretch = 1, dense_left = 0;
+  bool was_empty = false, has_flipped = false;
+
+  // A change between two samples is uncertain only in its moment, with a variance of a twelfth of the interval's
+  // square. Where the stream flickers faster than we ask, answers change twice in a row as often as p(1 - p).
+  // Those count half as much again, or the spans that happened to see few would pass for certain.
+  void count(bool empty, Clock::duration weight) {
+    covered += weight, idle += empty ? weight : 0ns, ++samples;
+    bool flipped = empty != std::exchange(was_empty, empty), again = std::exchange(has_flipped, flipped);
+    dense_left = flipped && again ? kDenseSamples : std::max(dense_left - 1, 0);
+    long long square = (weight / 1us) * (weight / 1us);
+    squares += square, variance += flipped ? square * (again ? 17 : 1) / 12 : 0;
+  }
 
   void run(void* context) {
     int mode = 2;  // relaxed, or a query would end another thread's graph capture
@@ -230,10 +266,12 @@ struct Sampler {
     auto query = driver<void*>("cuStreamQuery");
     if (driver<void*>("cuCtxSetCurrent")(context) || driver<int*>("cuThreadExchangeStreamCaptureMode")(&mode)) return;
     std::minstd_rand random(Clock::now().time_since_epoch().count());
-    std::uniform_int_distribution interval(kShortestMicros, kLongestMicros);
+    std::uniform_int_distribution percent(60, 140);  // or the samples could fall into step with the program
+    Budget budget;
     for (std::unique_lock lock(mutex);;) {
-      stretch = std::min<long long>(1 + (samples - samples_at_start) / kSamplesPerStretch, kLongestStretch);
-      if (changed.wait_for(lock, stretch * interval(random) * 1us, [&, was = stretch] { return stretch != was; }))
+      stretch = std::min<long long>(1 + (samples - samples_at_start) / kSamplesPerStretch, kLongest / kDense);
+      auto interval = std::min(std::max(stretch * (dense_left ? kDense : kSparse), budget.shortest_interval()), kLongest);
+      if (changed.wait_for(lock, interval * percent(random) / 100, [&, was = stretch] { return stretch != was; }))
         continue;  // a span has opened
       if (stopped) return;
       if (!open) {
@@ -248,8 +286,8 @@ struct Sampler {
       lock.lock();
       asking = false;
       auto now = Clock::now();
-      auto weight = std::min<Clock::duration>(now - std::exchange(last, now), stretch * kLongestCovered);
-      if (answer == 0 || answer == kNotReady) covered += weight, idle += answer ? 0ms : weight, ++samples;
+      auto weight = std::min(now - std::exchange(last, now), kLongestCovered * std::max<Clock::duration>(interval, 1ms));
+      if (answer == 0 || answer == kNotReady) count(answer == 0, weight);
       if (stopped) return changed.notify_all();
     }
   }
@@ -292,9 +330,9 @@ PyObject* totals(Sampler& s, int change) {
     if (s.parked || s.stretch > 1) s.parked = false, s.stretch = 1, s.last = Clock::now(), s.changed.notify_all();
     s.samples_at_start = s.samples;
   }
-  long long samples = s.samples, covered = s.covered / 1ns, idle = s.idle / 1ns;
+  long long covered = s.covered / 1ns, idle = s.idle / 1ns, squares = s.squares, variance = s.variance;
   lock.unlock();
-  return Py_BuildValue("LLL", samples, covered, idle);
+  return Py_BuildValue("LLLL", covered, idle, squares, variance);
 }
 PyObject* start_sampling(long device, long long context) { return totals(sampler(device, context), 1); }
 PyObject* stop_sampling(long device, long long context) { return totals(sampler(device, context), -1); }

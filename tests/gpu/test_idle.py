@@ -76,11 +76,35 @@ def test_there_is_none_for_a_short_span_another_stream_or_by_default(sampled, mo
     assert idle_share(lambda: gpu.work(60)) == []
 
 
+def each_ms(open_ms, number, idle, variance=0):
+    return Samples(open_ms * MS, number * MS, idle * MS, number * 1000**2, variance * 1000**2)
+
+
 def test_samples_that_leave_a_gap_say_nothing():
-    assert Samples(200 * MS, 200, 200 * MS, 50 * MS).idle_ms(200) == 50
-    assert Samples(200 * MS, 150, 150 * MS, 50 * MS).idle_ms(200) is None
-    assert Samples(10 * MS, 10, 10 * MS, 5 * MS).idle_ms(10) is None
-    assert Samples(MS // 2, 0, 0, 0).idle_ms(200) == 0
+    assert each_ms(200, 200, 50).idle_ms(200) == 50
+    assert each_ms(200, 150, 50).idle_ms(200) is None
+    assert each_ms(10, 10, 5).idle_ms(10) is None
+    assert Samples(MS // 2).idle_ms(200) == 0
+
+
+def test_a_stream_that_flickers_takes_more_samples_than_a_steady_one():
+    assert each_ms(60, 60, 30).idle_ms(60) == 30
+    assert each_ms(60, 60, 30, variance=15).idle_ms(60) is None
+    assert each_ms(160, 160, 80, variance=80).idle_ms(160) == 80
+
+
+@pytest.mark.simulator
+def test_a_stream_that_flickers_faster_than_the_samples_has_no_figure_from_few_of_them(sampled):
+    def lengths_with_a_figure(work):
+        return [elapsed for _, elapsed in idle_share(work)]
+
+    # On a busy machine a span can take far longer, and is then steady for the most part.
+    assert len([ms for ms in lengths_with_a_figure(lambda: gpu.flicker(0.055)) if ms < 65]) <= 1
+    assert lengths_with_a_figure(lambda: time.sleep(0.09))
+    figures = idle_share(lambda: gpu.flicker(0.6))
+    assert figures
+    for idle, elapsed in figures:
+        assert idle == pytest.approx(elapsed - 300, abs=0.1 * elapsed)
 
 
 @pytest.mark.simulator

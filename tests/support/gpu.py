@@ -1,6 +1,7 @@
 """GPU work of a known length, the same on a GPU and on the simulated runtime."""
 
 import functools
+import time
 
 import torch
 
@@ -33,6 +34,15 @@ def start(device="cuda"):
 def work(ms):
     """Queues that much work on the current stream, and returns at once."""
     torch.cuda._sleep(int(ms * _cycles_per_ms()))
+
+
+def flicker(seconds):
+    """Keeps the stream idle for half of that time, in gaps of 0.3 ms."""
+    for _ in range(round(seconds / 0.0006)):
+        until = time.perf_counter() + 0.0006
+        work(0.3)
+        while time.perf_counter() < until:
+            pass
 
 
 def allocate(mib, device="cuda"):
