@@ -170,27 +170,34 @@ class Block(Scope):
         return function if compiling() else wrap(function, self._spec)
 
 
-#: By name, with the level that each was made for.
-_plain_blocks: dict[str, tuple[str, Block]] = {}
+#: By name, with the level and the kind that each was made for.
+_plain_blocks: dict[str, tuple[str, SpanKind, Block]] = {}
 _MAX_REMEMBERED = 1000
+_OPTIONAL = {"attributes", "device", "stream", "links", "context", "warn_after"}
+
+
+def _are_unset(options: Mapping[str, object]) -> bool:
+    return options.keys() <= _OPTIONAL and all(value is None for value in options.values())
 
 
 def _with_shortcuts(make: F) -> F:
     """For code that is being compiled, and for `with span("name")`, which would check its arguments each time."""
 
     @functools.wraps(make)
-    def span(name: Any = None, *, level: str = "info", **options: object) -> object:
+    def span(
+        name: Any = None, *, level: str = "info", kind: SpanKind = SpanKind.INTERNAL, **options: object
+    ) -> object:
         if compiling():
             return stand_in() if name is None or isinstance(name, str) else name
-        if options or type(name) is not str:
-            return make(name, level=level, **options)
+        if type(name) is not str or (options and not _are_unset(options)):
+            return make(name, level=level, kind=kind, **options)
         known = _plain_blocks.get(name)
-        if known is None or known[0] is not level:
-            known = level, Block(Spec(name, level=level), quickest_check())
+        if known is None or known[0] is not level or known[1] is not kind:
+            known = level, kind, Block(Spec(name, level=level, kind=kind), quickest_check())
             if len(_plain_blocks) < _MAX_REMEMBERED:
                 _plain_blocks[name] = known
         # A block that is entered from many tasks at once is slower to leave, so only an idle one is shared.
-        block = known[1]
+        block = known[2]
         return block if block._level > state.threshold else Block(block._spec, block._compiling)
 
     return cast(F, span)

@@ -226,6 +226,23 @@ def test_levels_switch_at_run_time():
     assert seen == {"info": ["usual"], "debug": ["block", "detail", "usual"], "off": []}
 
 
+def test_blocks_of_one_name_keep_their_own_options():
+    each = [{}, {"kind": SpanKind.SERVER}, {"attributes": None}, {"attributes": {"n": 1}}, {"device": None}]
+    with capture() as spans:
+        for options in each:
+            with span("block", **options):
+                pass
+    assert [(s.kind.name, s.attributes.get("n")) for s in spans] == [
+        ("INTERNAL", None),
+        ("SERVER", None),
+        ("INTERNAL", None),
+        ("INTERNAL", 1),
+        ("INTERNAL", None),
+    ]
+    with pytest.raises(TypeError, match="colour"):
+        span("block", colour=None)
+
+
 def test_a_level_change_inside_a_shared_block_ends_the_right_span():
     block = span("block")
     with capture() as spans, block as outer:
