@@ -14,6 +14,7 @@ from tests.support.backends import free_address
 from tests.support.programs import ROOT, named
 
 CHILD = "import sys, otel_gpu\notel_gpu.span(sys.argv[1])(dir)()\n"
+STARTS = {"_OTEL_GPU_RUN", "PYTHONPATH"}
 PROBE = "import sys; print(sys.path); print(getattr(sys.modules.get('sitecustomize'), '__file__', None))"
 
 
@@ -35,6 +36,10 @@ def test_a_child_is_traced_once_however_it_is_started(programs):
             os.mkdir("elsewhere")
             subprocess.run([*python, "other folder"], cwd="elsewhere")
             subprocess.run([*python, "own path"], env=os.environ | {{"PYTHONPATH": "{ROOT}"}})
+            for option in ("-I", "-E"):
+                subprocess.run([sys.executable, option, "child.py", option])
+            subprocess.run([*python, "from nothing"], env={{"RANK": "1"}})
+            os.system(" ".join(["PYTHONPATH=", *python, "shell-with-own-path"]))
             subprocess.run([sys.executable, "-m", "otel_gpu", "run", "child.py", "run again"])
             os.system(" ".join([*python, "shell"]))
             for method in ("fork", "spawn", "forkserver"):
@@ -49,7 +54,8 @@ def test_a_child_is_traced_once_however_it_is_started(programs):
         "run", programs.write(code, "job.py", prelude=False), OTEL_GPU_TRACE_DIR="traces"
     )
     assert [span["name"] for span in result.spans] == [
-        *("other folder", "own path", "run again", "shell", "fork", "spawn", "forkserver"),
+        *("other folder", "own path", "-I", "-E", "from nothing", "shell-with-own-path"),
+        *("run again", "shell", "fork", "spawn", "forkserver"),
         *("parent", "spawn with own path", "exec"),
     ]
     assert {span["resource"]["service.name"] for span in result.spans if span["name"] != "run again"} == {
@@ -67,9 +73,35 @@ def as_child(programs, *command, **settings):
     return traced
 
 
-def test_a_child_that_imports_nothing_to_trace_loads_nothing(programs):
+@pytest.mark.parametrize("options", [[], ["-I"]], ids=str)
+def test_a_child_that_imports_nothing_to_trace_loads_nothing(programs, options):
     heavy = "{'otel_gpu', 'opentelemetry', 'typing', 'threading', 'subprocess'}"
-    as_child(programs, sys.executable, "-c", f"{PROBE}; print(sorted({heavy} & set(sys.modules)))")
+    as_child(programs, sys.executable, *options, "-c", f"{PROBE}; print(sorted({heavy} & set(sys.modules)))")
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "setting", "added"),
+    [
+        (sys.executable, {}, "OTEL_GPU_LEVEL=debug", {"OTEL_GPU_LEVEL", "OTEL_GPU_TRACE_DIR", *STARTS}),
+        (sys.executable, {"OTEL_SERVICE_NAME": "own"}, "OTEL_EXPORTER_OTLP_HEADERS=key=secret", STARTS),
+        (sys.executable, {}, "OTEL_EXPORTER_OTLP_HEADERS=key=secret", set()),
+        (sys.executable, {}, "OTEL_EXPORTER_OTLP_ENDPOINT=http://me:secret@127.0.0.1:{port}", set()),
+        (sys.executable, {}, "OTEL_GPU_PROFILE_TOKEN=secret", set()),
+        ("/usr/bin/env", {}, "OTEL_GPU_LEVEL=debug", set()),
+    ],
+)
+def test_an_environment_built_from_nothing_gains_no_credential_and_only_for_python(
+    programs, command, own, setting, added
+):
+    words = (
+        [command, "-c", "import os; print(*os.environ, sep='=\\n')"]
+        if command == sys.executable
+        else [command]
+    )
+    code = f"import subprocess; subprocess.run({words}, env={own | {'LC_ALL': 'C.UTF-8'}})"
+    name, value = setting.format(port=free_address().split(":")[1]).split("=", 1)
+    out = programs.command("run", programs.write(code, prelude=False), **{name: value}).out
+    assert {line.partition("=")[0] for line in out.splitlines()} == {"LC_ALL", *own, *added}
 
 
 def test_a_childs_own_sitecustomize_runs_once_and_it_is_traced_too(programs):

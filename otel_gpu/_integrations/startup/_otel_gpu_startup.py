@@ -21,7 +21,8 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 VARIABLE = "_OTEL_GPU_RUN"
 
 # These import torch but run no model. Traced, they would take a rank's Prometheus port and name the service.
-_UNTRACED_COMMANDS = ("torchrun", "accelerate", "deepspeed", "otel-gpu")
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_UNTRACED_COMMANDS = (*_LAUNCHERS, "otel-gpu")
 _UNTRACED_MODULES = (
     "torch.distributed.run.",
     "torch.distributed.launch.",
@@ -81,8 +82,28 @@ def _start(service: str) -> None:
     automatic.start(service or None)
 
 
+def _runs_python(command: object) -> bool:
+    program = command[0] if isinstance(command, list | tuple) and command else command
+    if not isinstance(program, str | os.PathLike):
+        return False
+    name = os.path.basename(os.fsdecode(program))
+    return name.removesuffix(".exe").rstrip("0123456789.") in ("python", *_LAUNCHERS)
+
+
+def _settings_for(environment: Mapping[str, str]) -> dict[str, str]:
+    """What an environment that was built from nothing lacks. Empty if that would hand over a credential."""
+    if VARIABLE not in os.environ:
+        return {}
+    has_its_own = any(name.startswith("OTEL_") for name in environment)
+    ours = {name: value for name, value in os.environ.items() if name.startswith("OTEL_") and not has_its_own}
+    for name, value in ours.items():
+        if name.endswith(("_HEADERS", "_TOKEN")) or (name.endswith("_ENDPOINT") and {*value} & {"@", "?"}):
+            return {}
+    return ours | {VARIABLE: os.environ[VARIABLE]}
+
+
 def _keep_folder_for_children() -> None:
-    """A program may give its child a PYTHONPATH of its own."""
+    """A program may give its child a PYTHONPATH of its own, or a whole environment."""
     import functools
     import subprocess
 
@@ -92,8 +113,16 @@ def _keep_folder_for_children() -> None:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         environment = os.environ if kwargs.get("env") is None else kwargs["env"]
         path = environment.get("PYTHONPATH", "")
-        if VARIABLE in environment and isinstance(path, str) and FOLDER not in path and len(args) < 11:
-            kwargs["env"] = with_folder(environment)  # the eleventh argument would be `env` too
+        if isinstance(path, str) and len(args) < 11:  # the eleventh argument would be `env` too
+            if VARIABLE in environment:
+                if FOLDER not in path:
+                    kwargs["env"] = with_folder(environment)
+            elif (
+                _runs_python(kwargs.get("executable") or (args[0] if args else kwargs.get("args")))
+                and all(isinstance(name, str) for name in environment)
+                and (settings := _settings_for(environment))
+            ):
+                kwargs["env"] = with_folder({**environment, **settings})
         original(self, *args, **kwargs)
 
     subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]
