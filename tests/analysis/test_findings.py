@@ -234,6 +234,27 @@ def test_the_innermost_idle_span_is_the_starved_one(saved, decode_idle, expected
     assert " 98% " in cli("report", path).out.replace("\n", " ")
 
 
+@pytest.mark.parametrize(("other_steps_idle", "expected"), [(60.0, [("decode", 0.3)]), (2.0, [])])
+def test_calls_with_no_idle_time_of_their_own_do_not_shift_it_to_their_parent(
+    found, other_steps_idle, expected
+):
+    spans = []
+    for n in range(10):
+        measured = {"gpu.idle_ms": 60.0} if n < 3 else {}
+        call = span("generate", 200 * n, 200, gpu=200.0, more=measured or {"gpu.idle_ms": other_steps_idle})
+        spans += [call, span("decode", 200 * n, 100, parent=call, gpu=100.0, more=measured)]
+    assert [(one["span"], pytest.approx(one["share"])) for one in found(spans)] == expected
+
+
+def test_slow_calls_to_warm_up_do_not_stand_for_the_short_ones_that_follow(found):
+    spans = []
+    for n in range(40):
+        ms, measured = (100.0, {"gpu.idle_ms": 90.0}) if n < 3 else (40.0, {})
+        call = span("generate", 110 * n, 110, gpu=110.0, more=measured or {"gpu.idle_ms": 40.0})
+        spans += [call, span("prefill", 110 * n, ms, parent=call, gpu=ms, more=measured)]
+    assert [one["span"] for one in found(spans) if one["kind"] == "gpu_starved"] == ["generate"]
+
+
 @pytest.mark.parametrize(("used", "count"), [(0.95, 0), (0.2, 1)])
 def test_without_idle_times_utilization_stands_in(found, used, count):
     steps = [

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
-from otel_gpu._analysis.store import Records, Role
+from otel_gpu._analysis.store import Record, Records, Role
 from otel_gpu._analysis.training.places import CAUSES
 from otel_gpu._model import names
 
@@ -111,6 +113,8 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
     parents = {one.id: one.parent for one in records}
     explained: dict[int, float] = defaultdict(float)
     known: set[int] = set()  # spans whose time has another finding: data, a checkpoint, a wait
+    unmeasured: list[tuple[int, Record]] = []  # each with the nearest span above it that has an idle time
+    usual_ms = _usual_lengths(records, idle)
     wall_ms = 0.0
     for record in records.by_start():
         label = labels[record.label]
@@ -119,19 +123,45 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
             continue
         if label.name in CAUSES or label.role == Role.WAIT:
             known.add(record.id)
-        elif record.id not in idle:
+        elif record.id not in idle and not 0.5 < record.ms / usual_ms.get(record.label, math.inf) < 2:
             continue
         above = record.parent
         for _ in range(100):
             if above in idle or above not in parents:
                 break
             above = parents[above]
-        if above in idle:
+        if above in idle and record.id not in idle and record.id not in known:
+            unmeasured.append((above, record))
+        elif above in idle:
             explained[above] += idle.get(record.id, record.ms)
         elif record.id in idle:
             wall_ms += record.ms
+    own = {key: max(0, ms - explained.get(key, 0)) for key, ms in idle.items() if key not in known}
+    _hand_down(records, own, unmeasured)
     for record in records:
-        if record.id in idle and record.id not in known:
-            own_ms = max(0, idle[record.id] - explained.get(record.id, 0))
-            by_name[labels[record.label].name].add(records.rank, own_ms, record.ms, record.trace_id)
+        if record.id in own:
+            by_name[labels[record.label].name].add(records.rank, own[record.id], record.ms, record.trace_id)
     return wall_ms
+
+
+def _usual_lengths(records: Records, idle: dict[int, float]) -> dict[int, float]:
+    """Of the calls with an idle time, by label. One slow call to warm up says nothing of the rest."""
+    lengths: dict[int, list[float]] = defaultdict(list)
+    for record in records:
+        if record.id in idle and record.ms > 0:
+            lengths[record.label].append(record.ms)
+    return {label: median(ms) for label, ms in lengths.items() if len(ms) >= _MIN_SAMPLES}
+
+
+def _hand_down(records: Records, own: dict[int, float], unmeasured: list[tuple[int, Record]]) -> None:
+    """A call with too few samples is taken to be like others of its name and length, as far as its parent was idle."""
+    idle_ms: dict[int, float] = defaultdict(float)
+    of_ms: dict[int, float] = defaultdict(float)
+    for record in records if unmeasured else ():
+        if record.id in own:
+            idle_ms[record.label] += own[record.id]
+            of_ms[record.label] += record.ms
+    for above, record in unmeasured:
+        if above in own and of_ms[record.label]:
+            own[record.id] = min(own[above], record.ms * idle_ms[record.label] / of_ms[record.label])
+            own[above] -= own[record.id]
