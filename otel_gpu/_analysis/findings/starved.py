@@ -137,7 +137,8 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
         elif record.id in idle:
             wall_ms += record.ms
     own = {key: max(0, ms - explained.get(key, 0)) for key, ms in idle.items() if key not in known}
-    _hand_down(records, own, unmeasured)
+    if unmeasured:
+        _hand_down(records, own, unmeasured)
     for record in records:
         if record.id in own:
             by_name[labels[record.label].name].add(records.rank, own[record.id], record.ms, record.trace_id)
@@ -157,7 +158,7 @@ def _hand_down(records: Records, own: dict[int, float], unmeasured: list[tuple[i
     """A call with too few samples is taken to be like others of its name and length, as far as its parent was idle."""
     idle_ms: dict[int, float] = defaultdict(float)
     of_ms: dict[int, float] = defaultdict(float)
-    for record in records if unmeasured else ():
+    for record in records:
         if record.id in own:
             idle_ms[record.label] += own[record.id]
             of_ms[record.label] += record.ms

@@ -96,10 +96,22 @@ def _settings_for(environment: Mapping[str, str]) -> dict[str, str]:
         return {}
     has_its_own = any(name.startswith("OTEL_") for name in environment)
     ours = {name: value for name, value in os.environ.items() if name.startswith("OTEL_") and not has_its_own}
-    for name, value in ours.items():
+    for name, value in ours.items():  # as `_config` tells secrets, which this module must not import
         if name.endswith(("_HEADERS", "_TOKEN")) or (name.endswith("_ENDPOINT") and {*value} & {"@", "?"}):
             return {}
     return ours | {VARIABLE: os.environ[VARIABLE]}
+
+
+def _environment_for(command: object, environment: Mapping[str, str]) -> dict[str, str] | None:
+    """The one in which that child is traced, or None to leave it as it is."""
+    if not isinstance(path := environment.get("PYTHONPATH", ""), str):
+        return None
+    if VARIABLE in environment:
+        return None if FOLDER in path else with_folder(environment)
+    if not _runs_python(command) or not all(isinstance(name, str) for name in environment):
+        return None
+    settings = _settings_for(environment)
+    return with_folder({**environment, **settings}) if settings else None
 
 
 def _keep_folder_for_children() -> None:
@@ -112,17 +124,10 @@ def _keep_folder_for_children() -> None:
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         environment = os.environ if kwargs.get("env") is None else kwargs["env"]
-        path = environment.get("PYTHONPATH", "")
-        if isinstance(path, str) and len(args) < 11:  # the eleventh argument would be `env` too
-            if VARIABLE in environment:
-                if FOLDER not in path:
-                    kwargs["env"] = with_folder(environment)
-            elif (
-                _runs_python(kwargs.get("executable") or (args[0] if args else kwargs.get("args")))
-                and all(isinstance(name, str) for name in environment)
-                and (settings := _settings_for(environment))
-            ):
-                kwargs["env"] = with_folder({**environment, **settings})
+        command = kwargs.get("executable") or (args[0] if args else kwargs.get("args"))
+        # The eleventh argument would be `env` too.
+        if len(args) < 11 and (changed := _environment_for(command, environment)):
+            kwargs["env"] = changed
         original(self, *args, **kwargs)
 
     subprocess.Popen.__init__ = __init__  # type: ignore[method-assign]
