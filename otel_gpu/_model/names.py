@@ -2,6 +2,26 @@
 
 SCOPE = "otel_gpu"
 
+# What a span is. A span of the user's has no role, whatever its name.
+ROLE = "otel_gpu.role"
+STEP_ROLE = "step"
+DATA_ROLE = "data"
+FORWARD_ROLE = "forward"
+BACKWARD_ROLE = "backward"
+OPTIMIZER_ROLE = "optimizer"
+COLLECTIVE_ROLE = "collective"
+WAIT_ROLE = "wait"
+COMPILE_ROLE = "compile"
+GC_ROLE = "gc"
+SAVE_ROLE = "save"
+LOAD_ROLE = "load"
+EVALUATION_ROLE = "evaluation"
+PREFETCH_ROLE = "prefetch"
+STALL_ROLE = "stall"
+STOPPED_ROLE = "stopped"
+HARDWARE_ERROR_ROLE = "hardware_error"
+PROCESS_ROLE = "process"
+
 # GPU time
 GPU_ELAPSED_MS = "gpu.elapsed_ms"
 GPU_QUEUE_MS = "gpu.queue_ms"
