@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import otel_gpu
 from benchmarks.uncertainty import interval
-from otel_gpu._integrations import automatic
+from otel_gpu._entry import automatic
 from tests.support.receiver import Receiver
 
 MODEL = "distilbert/distilgpt2"

@@ -8,12 +8,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from otel_gpu._assembly import assemble as _assemble
-from otel_gpu._config.state import set_level
 from otel_gpu._core.lifecycle import flush, shutdown
 from otel_gpu._core.span import span
-from otel_gpu._export.configure import configure
-from otel_gpu._integrations.instrument import instrument
-from otel_gpu._integrations.worker import worker
+from otel_gpu._entry.configure import configure, set_level
+from otel_gpu._entry.instrument import instrument
+from otel_gpu._entry.worker import worker
 from otel_gpu._training.record import record_image, record_scalars
 from otel_gpu._training.steps import step
 from otel_gpu._version import __version__
@@ -34,6 +33,7 @@ __all__ = [
 
 
 _assemble()
+span.__module__ = step.__module__ = worker.__module__ = __name__  # which pickles name
 
 if TYPE_CHECKING:
     from otel_gpu import testing as testing

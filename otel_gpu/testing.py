@@ -12,6 +12,8 @@ from opentelemetry.sdk.trace.sampling import DEFAULT_ON
 
 from otel_gpu._config import state
 from otel_gpu._core import components, lifecycle, resolver, tracers
+from otel_gpu._instrumentation import table
+from otel_gpu._instrumentation.base import CAPTURE
 
 __all__ = ["capture"]
 
@@ -49,8 +51,7 @@ def capture(timeout: float = 30.0) -> Iterator[list[ReadableSpan]]:
     Raises:
         TimeoutError: If the spans' GPU work has not ended `timeout` seconds after the block.
     """
-    state.read_settings()
-    components.start()
+    components.prepare()
     resolver.drain(timeout)
     components.tell_each(lambda component: component.start_over())
     theirs = trace.get_tracer_provider()
@@ -61,13 +62,18 @@ def capture(timeout: float = 30.0) -> Iterator[list[ReadableSpan]]:
     provider.add_span_processor(_tap)
     spans = _Captured()
     _tap.lists = [*_tap.lists, spans]
-    before = tracers.bind(tracers.of(provider))
+    before = tracers.capture(provider)
     try:
+        table.turn_on(CAPTURE)
+        if state.threshold:
+            components.start()
         yield spans
     finally:
         lifecycle.wrap_up()
-        tracers.bind(before)
+        tracers.capture(before)
         complete = resolver.drain(timeout)
+        if before is None:
+            table.turn_off(CAPTURE)
         components.tell_each(lambda component: component.start_over())
         _tap.lists = [each for each in _tap.lists if each is not spans]
         spans.sort(key=lambda span: span.start_time or 0)

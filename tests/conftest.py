@@ -6,7 +6,7 @@ import pytest
 import otel_gpu
 from otel_gpu._config import state
 from otel_gpu._core import active
-from otel_gpu._evidence.collections import Collections
+from otel_gpu._instrumentation.runtime.collections import Collections
 from otel_gpu._training import steps
 from otel_gpu._util import log
 from tests import cudasim
@@ -58,7 +58,7 @@ def strict():
     log.failures = []
     log._said.clear()
     yield
-    state._chosen_level = None
+    state.chosen_level = None
     state.read_settings()
     left_open = [span.name for span in active.open_spans()]
     for span in active.open_spans():

@@ -13,7 +13,7 @@ from otel_gpu._config import settings
 from otel_gpu._core import ranks
 from otel_gpu._core.lifecycle import flush, shutdown
 from otel_gpu._core.span import span
-from otel_gpu._export.configure import configure
+from otel_gpu._entry.configure import configure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import importlib.util
 import logging
 import os
 import platform
@@ -19,8 +18,12 @@ from otel_gpu._config import settings, standard
 from otel_gpu._config.variables import Variable
 from otel_gpu._core import ranks
 from otel_gpu._cuda import native
-from otel_gpu._evidence import hardware
-from otel_gpu._util.log import logger, printable
+from otel_gpu._instrumentation import table
+from otel_gpu._instrumentation.base import CAPTURE
+from otel_gpu._instrumentation.hardware import watch
+from otel_gpu._instrumentation.runtime import sigterm
+from otel_gpu._util.log import logger
+from otel_gpu._util.text import plain
 from otel_gpu._version import __version__
 
 _UNSET_MEANS = {"OTEL_GPU_RANKS": "all", "OTEL_GPU_DURATION_BUCKETS": "50 µs to 7 min"}
@@ -46,13 +49,14 @@ def run(args: argparse.Namespace) -> int:
     ours = [_row(variable) for variable in settings.VARIABLES]
     _section("Settings", [_row(each) for each in standard.VARIABLES.values() if _worth_showing(each)] + ours)
     problems.found += _misspelled()
-    _section("Environment", [*_environment(problems.found), ("SIGTERM", _sigterm())])
+    _section("Environment", list(_environment(problems.found)))
+    _section("Instrumentations, and what turns each on", list(_instrumentations()))
     with standard.tidied():
         _section("Export", list(_export(problems.found)))
     if not problems.found:
         print("No problems found.")
         return 0
-    print("Problems", *(f"  - {printable(problem)}" for problem in problems.found), sep="\n")
+    print("Problems", *(f"  - {plain(problem)}" for problem in problems.found), sep="\n")
     return 1
 
 
@@ -60,7 +64,7 @@ def _section(title: str, rows: list[tuple[str, ...]]) -> None:
     widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
     print(title)
     for row in rows:
-        cells = [printable(cell).ljust(width) for cell, width in zip(row, widths, strict=True)]
+        cells = [plain(cell).ljust(width) for cell, width in zip(row, widths, strict=True)]
         print("  " + "  ".join(cells).rstrip())
     print(flush=True)
 
@@ -96,20 +100,20 @@ def _misspelled() -> Iterator[str]:
                 yield f"{name} is no setting, and is ignored. Did you mean OTEL_GPU_{meant}?"
 
 
-def _sigterm() -> str:
-    if not settings.SIGTERM.read() or os.name != "posix":
-        return "no delivery: " + (
-            f"{settings.SIGTERM.name} is off" if os.name == "posix" else "it needs POSIX"
-        )
-    from otel_gpu._export import sigterm
-
-    if obstacle := sigterm.obstacle():
-        return f"no delivery: {obstacle}, so otel_gpu stands aside"
-    also = ", also under gevent" if importlib.util.find_spec("gevent") else ""
-    return (
-        f"spans are delivered first{also}; otel_gpu stands aside if it starts off the main thread, "
-        "after an event loop has taken the signals, or under eventlet"
-    )
+def _instrumentations() -> Iterator[tuple[str, ...]]:
+    off = table.disabled()
+    for each in table.TABLE:
+        if each.name in off:
+            yield each.name, f"off, by {off[each.name]}", ""
+        elif each.name == "sigterm" and (obstacle := sigterm.obstacle()):
+            yield each.name, f"off: {obstacle}", ""
+        else:
+            entries = [
+                entry.removesuffix("()").removeprefix("otel-gpu ")
+                for entry in each.entries
+                if entry != CAPTURE
+            ]
+            yield each.name, ", ".join(entries), each.summary
 
 
 def _environment(problems: list[str]) -> Iterator[tuple[str, ...]]:
@@ -130,11 +134,11 @@ def _environment(problems: list[str]) -> Iterator[tuple[str, ...]]:
         yield "native", native.status()[1]
     except Exception as error:
         problems.append(f"torch does not work here: {error}")
-    yield "NVML", hardware.status()
+    yield "NVML", "not read" if "hardware" in table.disabled() else watch.status()
 
 
 def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:
-    from otel_gpu._export import diagnosis, meters, otlp, traces
+    from otel_gpu._export import diagnosis, meters, otlp, pipeline
 
     if settings.SDK_DISABLED.read():
         problems.append("OTEL_SDK_DISABLED switches all tracing off. Unset it to get spans.")
@@ -142,8 +146,8 @@ def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:
         return
     if "traceidratio" in standard.SAMPLER.read():
         standard.SAMPLER_RATIO.read()
-    traces.trace_folder()  # warns of a limit with no folder
-    names, folder = traces.exporter_names(), settings.TRACE_DIR.read()
+    pipeline.trace_folder()  # warns of a limit with no folder
+    names, folder = pipeline.exporter_names(), settings.TRACE_DIR.read()
     for name in names:
         if name == "otlp":
             to = otlp.destination("traces")

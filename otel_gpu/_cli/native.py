@@ -11,7 +11,7 @@ from otel_gpu._config import settings
 from otel_gpu._cuda.native import status
 from otel_gpu._native import compiler
 from otel_gpu._native.cache import NativeError
-from otel_gpu._util.log import printable
+from otel_gpu._util.text import plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.action == "status":
         line = status()[1]
-        print(printable(f"{line[0].upper()}{line[1:]}."))
+        print(plain(f"{line[0].upper()}{line[1:]}."))
         return 0
     try:
         file, compiled = compiler.build(torch)
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
             file, compiled = compiler.build(torch, again=True)
             _native.load_file(file)
     except NativeError as error:
-        raise CommandError("\n".join(map(printable, str(error).splitlines()))) from None
-    print(printable(f"{'Built' if compiled else 'Already built:'} {file}"))
+        raise CommandError("\n".join(map(plain, str(error).splitlines()))) from None
+    print(plain(f"{'Built' if compiled else 'Already built:'} {file}"))
     if not settings.NATIVE.read():
         print(f"{settings.NATIVE.name} keeps programs from using it.")
     return 0

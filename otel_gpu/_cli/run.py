@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from otel_gpu._cli import CommandError
-from otel_gpu._integrations import children
+from otel_gpu._entry import automatic
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def _interpreter_options() -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    words = args.words[args.words[:1] == ["--"] :]
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise CommandError("name a script, or a module after -m")
     if not args.is_module and words[0] != "-":
@@ -42,6 +42,6 @@ def run(args: argparse.Namespace) -> int:
     before = ["-m"] if args.is_module else ["--"] if words[0].startswith("-") else []
     command = [sys.executable, *_interpreter_options(), *before, *words]
     if os.name == "posix":  # elsewhere `exec` would return to the shell at once
-        os.execve(sys.executable, command, children.environment())
+        os.execve(sys.executable, command, automatic.environment())
     signal.signal(signal.SIGINT, lambda *_: None)  # the program gets it too
-    return subprocess.call(command, env=children.environment())
+    return subprocess.call(command, env=automatic.environment())

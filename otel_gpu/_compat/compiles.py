@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -31,7 +30,7 @@ _functions: dict[str, str] = {}
 
 
 @falls_back(None, "compiles get no spans")
-def watch(around: Callable[[Compile], AbstractContextManager[object]]) -> None:
+def watch(patches: Patches, around: Callable[[Compile], AbstractContextManager[object]]) -> None:
     """Has each compile run inside `around(compile)`.
 
     Dynamo's own callbacks would not do: `torch.compiler.reset()` drops them, and threads share one count.
@@ -50,9 +49,10 @@ def watch(around: Callable[[Compile], AbstractContextManager[object]]) -> None:
 
         return install_callbacks
 
-    handler = importlib.import_module(MODULE).CompilationCallbackHandler
-    if Patches().wrap(handler, "install_callbacks", make) is None:
+    handler = sys.modules[MODULE].CompilationCallbackHandler
+    if not hasattr(handler, "install_callbacks"):
         raise AttributeError("install_callbacks")
+    patches.wrap(handler, "install_callbacks", make)
 
 
 def _describe(trigger: object = None, compile_id: object = None) -> Compile:

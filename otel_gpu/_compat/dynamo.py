@@ -77,10 +77,11 @@ def in_compiled_region() -> bool:
 
 
 @falls_back(None, "torch.compile may try to compile the library's hooks")
-def keep_dynamo_out(*functions: Callable[..., object]) -> None:
+def keep_dynamo_out(*functions: Callable[..., object] | None, and_callees: bool = True) -> None:
     """Dynamo may inline these, but never compiles one by itself: all models share their code and its cache."""
     if (core := sys.modules.get("torch._C")) is not None:
         frames = core._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        for function in functions:
-            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        for function in filter(None, functions):
+            strategy = frames._FrameExecStrategy(skip, skip if and_callees else default)
+            frames.set_code_exec_strategy(function.__code__, strategy)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from otel_gpu._config.variables import (
     BOOLEAN,
     COUNT,
+    NAMES,
     PATH,
     SECONDS,
     SECONDS_OR_ZERO,
@@ -58,6 +59,7 @@ def _declare(name: str, kind: Type[T], default: T, *, secret: bool = False) -> V
 
 
 LEVEL = _declare("LEVEL", choice("info", "debug", "off"), "info")
+DISABLE = _declare("DISABLE", NAMES, None)
 MEMORY = _declare("MEMORY", choice("peak", "passive", "off"), "peak")
 TIMELINE = _declare("TIMELINE", choice("auto", "always", "off"), "auto")
 TRACE_DIR = _declare("TRACE_DIR", PATH, None)

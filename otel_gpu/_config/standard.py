@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from otel_gpu._config.settings import SDK_DISABLED
-from otel_gpu._config.variables import BOOLEAN, COUNT, TEXT, WHOLE, Type, Variable, checked, choice
+from otel_gpu._config.variables import BOOLEAN, COUNT, NAMES, TEXT, WHOLE, Type, Variable, checked, choice
 
 T = TypeVar("T")
 
@@ -61,7 +61,6 @@ _SAMPLER = checked(
     str.lower,
     lambda name: name in _SAMPLERS or plug_in("opentelemetry_traces_sampler", name),
 )
-_NAMES = Type("names with commas", lambda text: tuple(dict.fromkeys(re.findall(r"[^,\s]+", text.lower()))))
 _TIMEOUT_MS = Type(
     "a whole number of milliseconds, or 0 for no limit", lambda text: WHOLE.parse(text) or math.inf
 )
@@ -78,8 +77,8 @@ _TRACEPARENT = checked(
 
 SERVICE_NAME = _declare("OTEL_SERVICE_NAME", TEXT, None)
 _declare("OTEL_RESOURCE_ATTRIBUTES", checked("key=value pairs with commas", str, _are_pairs), None)
-TRACES_EXPORTER = _declare("OTEL_TRACES_EXPORTER", _NAMES, None)
-METRICS_EXPORTER = _declare("OTEL_METRICS_EXPORTER", _NAMES, None)
+TRACES_EXPORTER = _declare("OTEL_TRACES_EXPORTER", NAMES, None)
+METRICS_EXPORTER = _declare("OTEL_METRICS_EXPORTER", NAMES, None)
 SAMPLER = _declare("OTEL_TRACES_SAMPLER", _SAMPLER, "parentbased_always_on")
 SAMPLER_ARG = _declare("OTEL_TRACES_SAMPLER_ARG", TEXT, None)
 SAMPLER_RATIO = Variable(SAMPLER_ARG.name, checked("a number from 0 to 1", float, lambda x: 0 <= x <= 1), 1.0)
@@ -139,13 +138,9 @@ def tidied() -> Iterator[None]:
         if variable.problem() or not variable.text():
             originals[name] = os.environ.pop(name)
             continue
-        tidy = (
-            str(value).lower()
-            if isinstance(value, bool)
-            else value
-            if isinstance(value, str)
-            else variable.text()
-        )
+        tidy = str(value).lower() if isinstance(value, bool) else value
+        if not isinstance(tidy, str):
+            tidy = variable.text()
         if tidy != original:
             originals[name], os.environ[name] = original, tidy
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -67,6 +68,7 @@ def _boolean(text: str) -> bool:
 
 TEXT = Type("text", str)
 PATH = Type("a path", lambda text: os.path.abspath(os.path.expanduser(text)))
+NAMES = Type("names with commas", lambda text: tuple(dict.fromkeys(re.findall(r"[^,\s]+", text.lower()))))
 BOOLEAN = Type("true or false", _boolean)
 COUNT = checked("a whole number above 0", int, lambda n: 0 < n < 2**31)
 WHOLE = checked("a whole number, 0 or more", int, lambda n: 0 <= n < 2**31)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from time import monotonic_ns, time_ns
 from typing import Protocol, TypeVar
 
 from opentelemetry import trace
@@ -13,14 +12,14 @@ from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_gpu._compat.dynamo import in_compiled_region
 from otel_gpu._config import state
-from otel_gpu._core import components, context, failures, outputs, ranks, resolver, stalls, tracers
+from otel_gpu._core import components, context, failures, outputs, ranks, resolver, tracers, watchdog
 from otel_gpu._core.context import ENTRY, JOINED, SPAN, Entry
 from otel_gpu._core.device import DeviceUsage
 from otel_gpu._core.handle import Handle
 from otel_gpu._core.policy import Policy
 from otel_gpu._core.spec import Spec
 from otel_gpu._model.finished import FinishedSpan
-from otel_gpu._util.interrupts import guarded_from_entry
+from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import own_failure
 
 S = TypeVar("S", bound="ActiveSpan")
@@ -44,8 +43,8 @@ _open: dict[ActiveSpan, None] = {}
 def is_wanted(spec: Spec) -> bool:
     """Whether to make a span with these settings, here and now."""
     try:
-        if not components.started:
-            components.start()
+        if not components.prepared and state.threshold:
+            components.prepare()
         return spec.level <= state.threshold and not in_compiled_region()
     except Exception:
         own_failure()
@@ -77,6 +76,21 @@ def _nearest_open(span: ActiveSpan | None) -> ActiveSpan | None:
     return span
 
 
+def _nearest_hidden(span: ActiveSpan | None) -> ActiveSpan | None:
+    while span is not None and not span.hidden:
+        span = span.parent
+    return span
+
+
+def _without_abandoned_blocks(within: Context) -> Context:
+    """Ends the blocks whose `__exit__` never ran, as when a signal handler raised just as that began."""
+    while (span := innermost(within)) is not None and span.scope is not None and span.scope() is None:
+        span.close(unfinished=True)
+        span.leave()
+        within = context.read()
+    return within
+
+
 #: Gives those of all threads, oldest first. It runs no bytecode.
 open_spans: Callable[[], list[ActiveSpan]] = functools.partial(list, _open)
 
@@ -94,11 +108,16 @@ class ActiveSpan:
     policy = Policy()
     #: Its number, if it is a training step.
     step: int | None = None
+    #: The application's provider gets nothing of it, and it is never OpenTelemetry's current span.
+    hidden = False
+    #: For a `with` block: gives None once the program has let go of it, and so can't leave it any more.
+    scope: Callable[[], object] | None = None
 
     def __init__(self, spec: Spec, name: str, function: str | None = None) -> None:
         # Python reads and writes a field much faster if the class has no default for it.
         self.spec = spec
         self.name = name
+        self.role = spec.role
         self.function = function
         self.entry: Entry[ActiveSpan] | None = None
         self.in_generator = False
@@ -136,22 +155,33 @@ class ActiveSpan:
 
     def _open(self, make_current: bool) -> None:
         spec, settings = self.spec, state.settings
-        tracer = self.tracer = tracers.bound or tracers.get()
+        tracer = tracers.get()
+        if tracers.apart is not None and spec.role is not None:
+            tracer, self.hidden = tracers.apart, True
+        self.tracer = tracer
         warn_after = spec.warn_after or settings.warn_after
         if tracer is None and not (warn_after or observers or self.policy.follows_without_provider()):
             return
+        if not components.started:
+            components.start()
 
         outer = context.read()
+        if ENTRY in outer:
+            outer = _without_abandoned_blocks(outer)
         within = outer if spec.context is None else spec.context
         if JOINED in within:
             within = within[JOINED](self, within)  # type: ignore[operator]
-        above = within.get(SPAN)
-        if type(above) is Handle and isinstance(above.owner, ActiveSpan):
+        above, top = within.get(SPAN, INVALID_SPAN), within.get(ENTRY)
+        if type(top) is Entry and top.shown is above:
+            parent = _nearest_open(top.span)
+        elif type(above) is Handle and isinstance(above.owner, ActiveSpan):
             parent = _nearest_open(above.owner)
         else:
             parent = innermost(within) if within else None
-            if above is None and spec.context is None and tracers.inherited_parent is not None:
-                within = trace.set_span_in_context(tracers.inherited_parent, within)
+        if above is INVALID_SPAN and tracers.inherited_parent is not None and spec.context is None:
+            within = trace.set_span_in_context(tracers.inherited_parent, within)
+        if self.hidden and (hidden_parent := _nearest_hidden(parent)) is not None:
+            within = hidden_parent.as_parent()
         self.parent: ActiveSpan | None = parent
         self.outermost: bool = parent is None or parent.spec.host_only
         self.gpu: DeviceUsage = DeviceUsage(None if parent is None else parent.gpu)
@@ -168,13 +198,14 @@ class ActiveSpan:
         if tracer is None or self.muted:  # what hangs under it must hang under a span that will be exported
             shown = trace.get_current_span(within).get_span_context()
         self.handle = Handle(span, shown, self, spec.attribute_bytes)
-        entry = self.entry = Entry(self, self.handle, self.in_generator)
+        current = trace.get_current_span(outer) if self.hidden else self.handle
+        entry = self.entry = Entry(self, current, self.in_generator)
         _open[self] = None
         if make_current:
             entry.enter(outer, entry.over(outer if spec.context is None else outer | spec.context))
 
         if warn_after:
-            self.observations += (stalls.watch(self, warn_after),)
+            self.observations += (watchdog.watch(self, warn_after),)
         for observer in observers:
             if (observation := observer(self)) is not None:
                 self.observations += (observation,)
@@ -190,8 +221,8 @@ class ActiveSpan:
         return Entry(self, self.handle).over(Context())
 
     # Ending. Each step can be repeated, so an interrupt is answered by starting over before passing it on.
+    # One can also land before a method's `try`, so callers end a span inside their own, and again in `except`.
 
-    @guarded_from_entry
     def leave(self, error: BaseException | None = None) -> None:
         """Ends the span and gives the context back."""
         try:
@@ -210,7 +241,6 @@ class ActiveSpan:
             own_failure()
         self.entry = None
 
-    @guarded_from_entry
     def close(self, error: BaseException | None = None, *, unfinished: bool = False) -> None:
         """Ends the span, once, from any thread. The context stays as it is."""
         try:
@@ -241,10 +271,8 @@ class ActiveSpan:
             if not unfinished:
                 for observation in self.observations:
                     observation.close()
-            if (
-                self.rank is None and self.end_ns - self.start_ns > 200_000
-            ):  # a process group may have started
-                self.rank = ranks.current()
+            if self.rank is None and self.end_ns - self.start_ns > 200_000:
+                self.rank = ranks.current()  # a process group may have started
         except Exception:
             own_failure()
         self.end_ns = self.end_ns or monotonic_ns()
@@ -278,6 +306,8 @@ class ActiveSpan:
                 self.end_ns,
                 offset,
                 self.rank,
+                self.tracer,
+                self.role,
                 self.function,
                 failure and failure.type,
                 self.unfinished,
@@ -286,7 +316,6 @@ class ActiveSpan:
                 self.gpu.figures(self.unfinished),
                 self.ids,
                 exported,
-                self.tracer,
                 self.spec.attributes,
             )
             try:
@@ -294,6 +323,8 @@ class ActiveSpan:
                     failure.mark(exported, self.end_ns + offset)
                 self.on_finished(finished)
             finally:
+                if exported is not None:
+                    exported.set_attributes(finished.figures())
                 outputs.write(finished)
         finally:
             if exported is not None:

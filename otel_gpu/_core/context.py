@@ -42,7 +42,7 @@ def _without_stale(context: Context) -> Context:
     while (
         type(entry := context.get(ENTRY)) is Entry
         and entry.stale
-        and context.get(SPAN) is entry.handle
+        and context.get(SPAN) is entry.shown
         and (outer := entry.outer) is not None
     ):
         ours = (ENTRY, SPAN)
@@ -54,11 +54,12 @@ def _without_stale(context: Context) -> Context:
 class Entry(Generic[T]):
     """A span's place in the context."""
 
-    def __init__(self, span: T, handle: trace.Span, in_generator: bool = False) -> None:
+    def __init__(self, span: T, shown: trace.Span, in_generator: bool = False) -> None:
         self.span = span
         #: It is a `with` block in a generator, which may yield while it is current.
         self.in_generator = in_generator
-        self.handle = handle
+        #: OpenTelemetry's current span inside it.
+        self.shown = shown
         #: The context to go back to, while there is one.
         self.outer: Context | None = None
         #: It has been left, but a context may still hold it as if it had not: a block in a generator is closed
@@ -68,7 +69,7 @@ class Entry(Generic[T]):
 
     def over(self, base: Mapping[str, object]) -> Context:
         """`base`, with this span current."""
-        return Context({**base, SPAN: self.handle, ENTRY: self})
+        return Context({**base, SPAN: self.shown, ENTRY: self})
 
     def enter(self, outer: Context, inside: Context) -> None:
         self.outer = outer

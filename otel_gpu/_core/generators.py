@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncGenerator, Awaitable
-from time import monotonic_ns
 from typing import TypeVar
 
 from opentelemetry.context import Context
 
 from otel_gpu._core import active, context
 from otel_gpu._core.active import ActiveSpan
+from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.log import own_failure
 
 T = TypeVar("T")

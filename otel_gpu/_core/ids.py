@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import random
 
-from otel_gpu._compat import sdk
-
 _random = random.Random()
 after_fork = _random.seed
 
@@ -32,11 +30,3 @@ class FixedIds(IdGenerator):
 
     def generate_span_id(self) -> int:
         return self._span_id
-
-
-def shield_global_random() -> None:
-    """Points OpenTelemetry's retry jitter and exemplar sampling at our generator.
-
-    They draw from the global one on every export, which would shift a seeded program's sequence.
-    """
-    sdk.redirect_random(_random)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import atexit
 import math
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from opentelemetry.trace import TracerProvider
 
 from otel_gpu._config import state
-from otel_gpu._core import active, components, ids, losses, resolver, stalls, tracers
+from otel_gpu._core import active, components, ids, losses, resolver, tracers, watchdog
 from otel_gpu._cuda import discovery
-from otel_gpu._util import finalizers
+from otel_gpu._util import finalizers, threads
 from otel_gpu._util.background import Flush
+from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import own_failure
 
 _exit_deadline: float | None = None
@@ -26,18 +26,28 @@ class Core(components.Component):
     def start(self) -> None:
         finalizers.watch()
         resolver.start()
-        stalls.start()
-        discovery.start()
         _hook_exit()
 
     def use_provider(self, provider: TracerProvider) -> None:
-        _hook_exit()
+        if components.started:
+            _hook_exit()
+
+    def shutdown(self) -> Iterable[Flush]:
+        if active.open_spans():  # they go on, to the application's provider
+            return ()
+        components.prepared = components.started = False
+        atexit.unregister(_at_exit)
+        finalizers.unwatch()
+        discovery.release()
+        return [*resolver.stop(), *watchdog.stop()]
 
     def after_fork(self) -> None:
         global _exit_deadline
         _exit_deadline = None
         finalizers.collection.clear()
-        for module in (active, discovery, ids, losses, resolver, stalls, tracers):
+        threads.running.clear()
+        tracers.rebind()
+        for module in (active, discovery, ids, losses, resolver, watchdog):
             module.after_fork()
 
 
@@ -60,8 +70,8 @@ def _hook_child_exit(hook: Callable[[], None]) -> None:
 def exit_time_left() -> float:
     """All the hooks that run at exit share one allowance."""
     global _exit_deadline
-    _exit_deadline = _exit_deadline or time.monotonic() + state.settings.exit_timeout * 0.97
-    return max(_exit_deadline - time.monotonic(), 0)
+    _exit_deadline = _exit_deadline or monotonic() + state.settings.exit_timeout * 0.97
+    return max(_exit_deadline - monotonic(), 0)
 
 
 def _at_child_exit() -> None:
@@ -71,8 +81,10 @@ def _at_child_exit() -> None:
 
 def _at_exit() -> None:
     if components.started:
-        finish(exit_time_left(), close=True)
-        state.switch_off()  # a thread that outlives us must not leave CUDA work for an interpreter that is gone
+        finish(exit_time_left())
+        # A thread that outlives us must not leave CUDA work for an interpreter that is gone.
+        state.exiting, state.threshold = True, 0
+        _close(monotonic() + exit_time_left())
 
 
 def _seconds(timeout: float) -> float:
@@ -94,58 +106,62 @@ def flush(timeout: float = 5.0) -> bool:
 
 def flush_all(timeout: float, *, last: bool) -> bool:
     """With `last`, components that gather, such as the training log, write what they have."""
-    deadline = time.monotonic() + timeout
+    deadline = monotonic() + timeout
     if not components.started:
         return True
     lost = losses.totals()
     drained = resolver.drain(timeout * 0.8)
     delivered = _wait(_start_flushing(last), deadline)
-    if not drained and resolver.drain(deadline - time.monotonic()):
+    if not drained and resolver.drain(deadline - monotonic()):
         drained, delivered = True, _wait(_start_flushing(last), deadline) and delivered
     return drained and delivered and lost == losses.totals()
 
 
 def shutdown(timeout: float = 5.0) -> None:
-    """Delivers what it can within `timeout` seconds, and closes the exporters that `configure()` built.
+    """Delivers what it can within `timeout` seconds, removes every instrumentation and ends our threads.
 
     Exit does this by itself. A provider of the application's is flushed and left running.
     """
-    timeout = _seconds(timeout)
+    deadline = monotonic() + _seconds(timeout)
     if components.started:
-        finish(timeout, close=True, cut_open_spans=tracers.provider_is_ours())
+        finish(
+            _seconds(timeout), cut_open_spans=tracers.applications_provider() is None and bool(tracers.own)
+        )
+    _close(deadline)
 
 
-def finish(
-    timeout: float, *, close: bool = False, cut_open_spans: bool = True, gpu_patience: float = math.inf
-) -> None:
+def finish(timeout: float, *, cut_open_spans: bool = True, gpu_timeout: float = math.inf) -> None:
     """The last delivery: a span that can't be completed in time goes as it is, and losses are reported."""
     try:
-        deadline = time.monotonic() + timeout
-        last_drain(timeout, gpu_patience, cut_open_spans)
+        deadline = monotonic() + timeout
+        last_drain(timeout, gpu_timeout, cut_open_spans)
         requests = _start_flushing(last=True)
         _wait(requests, deadline)
         for request in requests:
             request.give_up()
-        if close:
-            closing: list[Flush] = []
-            components.tell_each(lambda component: closing.extend(component.shutdown()))
-            _wait(closing, deadline)
         losses.report()
     except Exception:
         own_failure()
+
+
+def _close(deadline: float) -> None:
+    closing: list[Flush] = []
+    with components.lock:
+        components.tell_each(lambda component: closing.extend(component.shutdown()))
+    _wait(closing, deadline)
 
 
 def wrap_up() -> None:
     components.tell_each(lambda component: component.wrap_up())
 
 
-def last_drain(timeout: float, gpu_patience: float = math.inf, cut_open_spans: bool = True) -> None:
-    start = time.monotonic()
+def last_drain(timeout: float, gpu_timeout: float = math.inf, cut_open_spans: bool = True) -> None:
+    start = monotonic()
     wrap_up()
     if cut_open_spans:
         for span in reversed(active.open_spans()):
             span.close(unfinished=True)
-    if not resolver.drain(timeout * 0.8 - (time.monotonic() - start), min(timeout * 0.6, gpu_patience)):
+    if not resolver.drain(timeout * 0.8 - (monotonic() - start), min(timeout * 0.6, gpu_timeout)):
         losses.count(resolver.waiting_spans(), "exit_timeout")
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 
 from otel_gpu._util import threads
-from otel_gpu._util.log import logger, printable
+from otel_gpu._util.clock import monotonic
+from otel_gpu._util.log import logger
+from otel_gpu._util.text import plain
 
 _GATHER = 30.0  # seconds from a loss to its warning, so that an outage gets one line
 _QUIET = 600.0  # seconds between warnings
@@ -38,7 +39,7 @@ def count(spans: int, reason: str, cause: str = "") -> None:
         return
     with _losses.lock:
         if not _losses.unreported:
-            _losses.due = max(time.monotonic() + _GATHER, _losses.quiet_until)
+            _losses.due = max(monotonic() + _GATHER, _losses.quiet_until)
         _losses.totals[reason] += spans
         _losses.unreported[reason] += spans
         if cause:
@@ -54,7 +55,7 @@ def unreported() -> bool:
 
 
 def report_if_due() -> None:
-    if _losses.unreported and time.monotonic() >= _losses.due:
+    if _losses.unreported and monotonic() >= _losses.due:
         report()
 
 
@@ -64,9 +65,9 @@ def report() -> None:
         causes, _losses.causes = _losses.causes, {}
         if not lost:
             return
-        _losses.quiet_until = time.monotonic() + _QUIET
+        _losses.quiet_until = monotonic() + _QUIET
     reasons = "; ".join(_REASONS[r] + (f" ({n})" if len(lost) > 1 else "") for r, n in lost.items())
-    advice = "".join(f" {printable(cause).rstrip('.')}." for cause in dict.fromkeys(causes.values()))
+    advice = "".join(f" {plain(cause).rstrip('.')}." for cause in dict.fromkeys(causes.values()))
     advice += " Run `otel-gpu doctor` to check the endpoint." if causes else ""
     total = lost.total()
     logger.warning("otel_gpu: %d %s lost: %s.%s", total, "span" if total == 1 else "spans", reasons, advice)

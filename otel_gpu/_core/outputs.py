@@ -17,19 +17,15 @@ class Output:
         raise NotImplementedError
 
 
-_registered: list[Output] = []
-
-
-def register(*outputs: Output) -> None:
-    _registered.extend(outputs)
+registered: list[Output] = []
 
 
 def want_unsampled() -> bool:
-    return any(output.wants_unsampled() for output in _registered)
+    return any(output.wants_unsampled() for output in registered)
 
 
 def write(span: FinishedSpan) -> None:
-    for output in _registered:
+    for output in registered:
         try:
             output.write(span)
         except Exception:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
@@ -14,6 +11,8 @@ from otel_gpu._cuda.devices import StreamState
 from otel_gpu._cuda.pending import PendingEvent, take_done
 from otel_gpu._cuda.usage import Usage
 from otel_gpu._util import threads
+from otel_gpu._util.background import Flush, Loop
+from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.pacing import Pace
 
@@ -46,38 +45,26 @@ class _Resolver:
         self.shed = 0  # and not yet counted as lost
         self.parked = False
         self.asleep = False
-        self.bell: threads.SimpleQueue[None] = (
-            threads.SimpleQueue()
-        )  # safe to ring from a finalizer or a signal
         self._streams: dict[StreamState, deque[PendingEvent]] = defaultdict(deque)
         self._drains: list[_Drain] = []
-        self.thread = threads.Thread("resolver", self._run)
+        self._busy_at = 0.0
+        self.loop = Loop("resolver", self._run)
 
     def wake(self) -> None:
         self.parked = self.asleep = False
-        self.bell.put(None)
+        self.loop.wake()
 
-    def _run(self) -> None:
-        busy_at = time.monotonic()
-        while True:
-            pause: float | None = _POLL
-            try:
-                if self.inbox or self._streams:
-                    busy_at = time.monotonic()
-                pause = self._turn()
-            except Exception:
-                own_failure()
-            self.asleep = True
-            if time.monotonic() - busy_at > _LINGER:
-                self.parked = True  # set before the look at the inbox, so that no caller is missed
-                if not (self.inbox or self._streams):
-                    pause = 5.0 if losses.unreported() else None
-            with contextlib.suppress(queue.Empty):
-                self.bell.get(timeout=pause)
-                busy_at = time.monotonic()
-                while True:
-                    self.bell.get_nowait()
-            self.parked = self.asleep = False
+    def _run(self) -> float | None:
+        self.parked = self.asleep = False
+        if self.inbox or self._streams:
+            self._busy_at = monotonic()
+        pause = self._turn()
+        self.asleep = True
+        if monotonic() - self._busy_at > _LINGER:
+            self.parked = True  # set before the look at the inbox, so that no caller is missed
+            if not (self.inbox or self._streams):
+                return 5.0 if losses.unreported() else None
+        return pause
 
     def _turn(self) -> float:
         """Does all that can be done now, and says how many seconds to wait for more."""
@@ -122,13 +109,13 @@ class _Resolver:
     def _poll(self, pace: Pace) -> float:
         """Settles the events that are done. Each stream has its own queue, so a stuck one holds up no other."""
         pause = _POLL
-        now = time.monotonic()
+        now = monotonic()
         giving_up = any(d.give_up_at is not None and now >= d.give_up_at for d in self._drains)
-        patience_ns = 0 if giving_up else int(state.settings.device_timeout * 1e9)
+        timeout_ns = 0 if giving_up else int(state.settings.device_timeout * 1e9)
         for stream, waiting in list(self._streams.items()):
             more = True
             while waiting and more:
-                done, more = take_done(stream.device, waiting, patience_ns, self._is_behind())
+                done, more = take_done(stream.device, waiting, timeout_ns, self._is_behind())
                 for pending in done:
                     self._settle(pending, pace)
             if waiting:
@@ -156,7 +143,7 @@ class _Resolver:
                 finish()
         except Exception:
             own_failure()
-        pace.breathe()
+        pace.pause_if_due()
 
     def _is_behind(self) -> bool:
         return len(self.inbox) + len(self.held) > _BEHIND
@@ -166,8 +153,11 @@ _resolver = _Resolver()
 
 
 def start() -> None:
-    if not _resolver.thread.started:
-        _resolver.thread.start()
+    _resolver.loop.start()
+
+
+def stop() -> list[Flush]:
+    return _resolver.loop.stop()
 
 
 def after_fork() -> None:
@@ -216,7 +206,7 @@ def run(action: Callable[[], None]) -> None:
 
 def run_each(actions: Iterator[Callable[[], None]]) -> Iterator[None]:
     """Taking an item is `run` for the next action, with no bytecode: for a callback of the garbage collector."""
-    return map(_resolver.bell.put, map(_resolver.inbox.append, actions))
+    return map(_resolver.loop.wake, map(_resolver.inbox.append, actions))
 
 
 def drain(timeout: float, give_up_after: float | None = None) -> bool:
@@ -225,9 +215,9 @@ def drain(timeout: float, give_up_after: float | None = None) -> bool:
     After `give_up_after` seconds, spans whose GPU work has not ended go without their time.
     """
     resolver = _resolver
-    if not resolver.thread.is_alive() or resolver.thread.is_current():
+    if not resolver.loop.running or resolver.loop.is_current():
         return not resolver.inbox
-    request = _Drain(None if give_up_after is None else time.monotonic() + give_up_after)
+    request = _Drain(None if give_up_after is None else monotonic() + give_up_after)
     resolver.inbox.append(request)
     resolver.wake()
     return request.done.wait(max(timeout, 0))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
-import itertools
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
@@ -17,34 +15,16 @@ from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanKind
 
 from otel_gpu._compat.dynamo import compiling, quickest_check, stand_in
 from otel_gpu._config import state
-from otel_gpu._core import active, resolver
+from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
 from otel_gpu._core.wrappers import wrap
-from otel_gpu._util.interrupts import guarded_from_entry
 
 if TYPE_CHECKING:
     import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-
-
-#: Only Python 3.10 has it. There, a signal that is pending as an exception leaves a block skips `__exit__`.
-_SETUP_WITH = dis.opmap.get("SETUP_WITH")
-_scope_of: dict[ActiveSpan, weakref.ref[Scope]] = {}
-
-
-def _end_with_scope(span: ActiveSpan, scope: Scope) -> None:
-    """Has the resolver end the span if the `with` statement lets go of its scope without leaving it."""
-
-    def end() -> None:
-        span.close()
-        if (entry := span.entry) is not None:
-            entry.stale = True
-        _scope_of.pop(span, None)
-
-    _scope_of[span] = weakref.ref(scope, functools.partial(next, resolver.run_each(itertools.repeat(end))))
 
 
 class _Done:
@@ -66,9 +46,6 @@ class Scope:
         self._uses: dict[object, int] = {}
         self._skipped = 0  # entries that did nothing at all
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._spec,)
-
     def make_span(self, frame: FrameType) -> ActiveSpan | None:
         spec = self._spec
         if spec.level > state.threshold or not active.is_wanted(spec):
@@ -80,14 +57,12 @@ class Scope:
         if not isinstance(use, ActiveSpan):
             return INVALID_SPAN
         use.in_generator = frame.f_code.co_flags & _GENERATOR != 0
-        if _SETUP_WITH is not None and frame.f_code.co_code[frame.f_lasti] == _SETUP_WITH:
-            _end_with_scope(use, self)
+        use.scope = weakref.ref(self)
         return use.handle if use.open() else INVALID_SPAN
 
     def _leave(self, use: object, error: BaseException | None) -> None:
         if isinstance(use, ActiveSpan):
             use.leave(error)
-            _scope_of.pop(use, None)
         self._uses.pop(use, None)
 
     def _find(self, frame: FrameType) -> object:
@@ -118,7 +93,6 @@ class Scope:
             self._leave(use, interrupt)
             raise
 
-    @guarded_from_entry
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -144,7 +118,6 @@ class Scope:
             self._leave(use, interrupt)
             raise
 
-    @guarded_from_entry
     def __aexit__(
         self,
         kind: type[BaseException] | None,
@@ -168,6 +141,9 @@ class Block(Scope):
 
     def __call__(self, function: F) -> F:
         return function if compiling() else wrap(function, self._spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(span, **self._spec.arguments()), ()
 
 
 #: By name, with the level and the kind that each was made for.

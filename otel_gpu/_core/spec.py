@@ -26,7 +26,10 @@ class Spec:
         links: Iterable[Link] | None = None,
         context: Context | None = None,
         warn_after: float | None = None,
+        role: str | None = None,
     ) -> None:
+        #: Every span of an instrumentation has one, and none that the program asks for itself.
+        self.role = role
         self.attributes: dict[str, Any] | None = None
         self.attribute_bytes = 0
         self.host_only = False
@@ -71,8 +74,22 @@ class Spec:
             self.warn_after = warn_after
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A pickle from release 0.1 holds only the fields that differ from their defaults."""
+        """A pickle from release 0.1 lacks some fields."""
         vars(self).update(vars(Spec(None)) | fields)
+
+    def arguments(self) -> dict[str, Any]:
+        """Those with which `otel_gpu.span` makes the same again."""
+        return {
+            "name": self.name,
+            "attributes": self.attributes,
+            "level": "debug" if self.level == LEVELS["debug"] else "info",
+            "device": "cpu" if self.host_only else self.device,
+            "stream": self.stream,
+            "kind": self.kind,
+            "links": self.links or None,
+            "context": self.context,
+            "warn_after": self.warn_after,
+        }
 
 
 _INTERNAL = SpanKind.INTERNAL

@@ -1,4 +1,4 @@
-"""The tracer, bound late, so that code may be decorated before there is a provider."""
+"""Which provider spans go through. It is bound late, and again whenever the global provider changes."""
 
 from __future__ import annotations
 
@@ -8,90 +8,103 @@ import socket
 from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.trace import get_tracer_provider
 
 from otel_gpu._core import components, ids
 from otel_gpu._model import names
 from otel_gpu._version import __version__
 
-bound: trace.Tracer | None = None
-#: The parent of spans that would be roots, from TRACEPARENT.
-inherited_parent: trace.Span | None = None
-
 
 class OwnProvider:
-    """The provider that `configure()` builds."""
+    """The provider that `configure()` and `otel-gpu run` build."""
 
-    def lighten(self, tracer: trace.Tracer) -> trace.Tracer:
-        """A cheaper tracer than the SDK's, for the library alone."""
+    def library_tracer(self) -> trace.Tracer:
         raise NotImplementedError
 
 
-def provider_is_ours() -> bool:
-    return isinstance(trace.get_tracer_provider(), OwnProvider)
+own: OwnProvider | None = None
+#: The parent of spans that would be roots, from TRACEPARENT.
+inherited_parent: trace.Span | None = None
+#: Only `otel-gpu run` has asked for instrumentation, so the application's provider must see nothing of it.
+uninvited = False
+#: For the instrumentations' spans, while they are kept from the application's provider. Valid after `get`.
+apart: trace.Tracer | None = None
+_bound: trace.Tracer | None = None
+_bound_for: object = None
+_captured_by: trace.TracerProvider | None = None
 
 
-def inherit(parent: trace.Span) -> None:
-    global inherited_parent
-    inherited_parent = parent
-
-
-def bind(tracer: trace.Tracer | None) -> trace.Tracer | None:
-    """Sends spans to that tracer from now on, and gives the one before."""
-    global bound
-    before, bound = bound, tracer
-    return before
+def applications_provider() -> trace.TracerProvider | None:
+    provider = get_tracer_provider()
+    return None if isinstance(provider, trace.ProxyTracerProvider | OwnProvider) else provider
 
 
 def get() -> trace.Tracer | None:
     """Our tracer, or None while the process has no provider."""
-    global bound
-    if bound is None:
-        provider = trace.get_tracer_provider()
-        if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
-            with components.lock:
-                components.tell_each(lambda component: component.use_provider(provider))
-            ids.shield_global_random()
-            bound = of(provider)
-    return bound
+    if get_tracer_provider() is not _bound_for:
+        _bind()
+    return _bound
 
 
-def of(provider: trace.TracerProvider) -> trace.Tracer:
-    """A tracer of our own. What is changed on it leaves the application's other tracers as they are."""
-    tracer: Any = provider.get_tracer(names.SCOPE, __version__)
-    if isinstance(provider, OwnProvider):
-        tracer = provider.lighten(tracer)
+def for_instrumentation() -> trace.Tracer | None:
+    tracer = get()
+    return apart or tracer
+
+
+def _bind() -> None:
+    global _bound, _bound_for, apart
+    with components.lock:
+        seen, theirs = get_tracer_provider(), applications_provider()
+        ours = None if own is None else _adapted(own.library_tracer())
+        if theirs is not None:
+            components.tell_each(lambda component: component.use_provider(theirs))
+        apart = ours if theirs is not None and uninvited and _captured_by is None else None
+        if (provider := _captured_by or theirs) is None:
+            _bound = ours
+        elif isinstance(provider, trace.NoOpTracerProvider):
+            _bound = None
+        else:
+            _bound = _adapted(provider.get_tracer(names.SCOPE, __version__))
+        _bound_for = seen
+
+
+def rebind() -> None:
+    """Call it after changing `own` or `uninvited`."""
+    global _bound_for
+    _bound_for = None
+
+
+def capture(provider: trace.TracerProvider | None) -> trace.TracerProvider | None:
+    """Sends all spans to that provider, or as usual for None. Gives the one before."""
+    global _captured_by
+    before, _captured_by = _captured_by, provider
+    rebind()
+    return before
+
+
+def _adapted(tracer: Any) -> trace.Tracer:
+    """The tracer is ours alone, so the application's other tracers stay as they are."""
     # An application's own scheme, such as X-Ray's, stays.
     if type(getattr(tracer, "id_generator", None)).__name__ == "RandomIdGenerator":
         tracer.id_generator = ids.IdGenerator()
     if (resource := getattr(tracer, "resource", None)) is not None:
         # Without a host, Jaeger warns of clock skew on timeline spans. A forked child has a new pid.
-        facts = {
-            names.HOST_NAME: resource.attributes.get(names.HOST_NAME) or socket.gethostname(),
-            names.PID: os.getpid(),
-        }
-        if any(resource.attributes.get(key) != value for key, value in facts.items()):
-            tracer.resource = resource.merge(type(resource)(facts))
+        host = resource.attributes.get(names.HOST_NAME) or socket.gethostname()
+        tracer.resource = resource.merge(type(resource)({names.HOST_NAME: host, names.PID: os.getpid()}))
     return tracer  # type: ignore[no-any-return]
 
 
+def _with(tracer: trace.Tracer, part: str, value: object) -> trace.Tracer:
+    if hasattr(tracer, part):
+        setattr(tracer := copy.copy(tracer), part, value)
+    return tracer
+
+
 def with_ids(tracer: trace.Tracer, trace_id: int, span_id: int) -> trace.Tracer:
-    if not hasattr(tracer, "id_generator"):
-        return tracer
-    twin: Any = copy.copy(tracer)
-    twin.id_generator = ids.FixedIds(trace_id, span_id)
-    return twin  # type: ignore[no-any-return]
+    return _with(tracer, "id_generator", ids.FixedIds(trace_id, span_id))
 
 
 def always_sampling(tracer: trace.Tracer) -> trace.Tracer:
-    if not hasattr(tracer, "sampler"):
-        return tracer
     from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-    eager: Any = copy.copy(tracer)
-    eager.sampler = ALWAYS_ON
-    return eager  # type: ignore[no-any-return]
-
-
-def after_fork() -> None:
-    global bound
-    bound = None
+    return _with(tracer, "sampler", ALWAYS_ON)

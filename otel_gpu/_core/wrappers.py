@@ -13,12 +13,12 @@ import types
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from otel_gpu._compat.dynamo import compiling, keep_dynamo_out, quickest_check
+from otel_gpu._compat.dynamo import compiling, quickest_check
 from otel_gpu._config import state
 from otel_gpu._core.active import ActiveSpan, is_wanted
 from otel_gpu._core.generators import Turns, first_step
 from otel_gpu._core.spec import Spec
-from otel_gpu._util.patching import Function, Patches
+from otel_gpu._util.patching import Function
 
 F = TypeVar("F", bound=Function)
 T = TypeVar("T")
@@ -38,10 +38,16 @@ def wrap(function: F, spec: Spec) -> F:
     make = _maker(function, target)
     wrapper = make(function, spec, spec.name or qualified, f"{module}.{qualified}" if module else qualified)
     # Dynamo caches by code object, and stops compiling one that it has seen with too many functions.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=f"traced {qualified}")
+    wrapper = named(wrapper, qualified)
     if inspect.isfunction(function):
         return cast(F, functools.update_wrapper(wrapper, function))
     return cast(F, TracedObject.around(function, spec, wrapper))
+
+
+def named(wrapper: Function, name: str) -> Function:
+    """A copy of a wrapper of ours, which tracebacks and profiles show as `traced <name>`."""
+    code = wrapper.__code__.replace(co_name=f"traced {name}")
+    return types.FunctionType(code, wrapper.__globals__, closure=wrapper.__closure__)
 
 
 def run_in(
@@ -51,27 +57,15 @@ def run_in(
     try:
         if is_wanted(span.spec):
             span.open()
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        span.leave()
+        return result
     except BaseException as error:
         span.leave(error)
         raise
     finally:
-        span.leave()
-
-
-def intercept(patches: Patches, owner: object, name: str, around: Function) -> None:
-    """Has calls of `owner.name` go to `around(original, args, kwargs)`, but for those that Dynamo traces."""
-
-    def make(original: Function) -> Function:
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or not patches.active:
-                return original(*args, **kwargs)
-            return around(original, args, kwargs)
-
-        keep_dynamo_out(replacement)
-        return replacement
-
-    patches.wrap(owner, name, make)
+        if span.entry is not None:
+            span.leave()
 
 
 class TracedObject(functools.partial[Any]):
@@ -106,7 +100,8 @@ class TracedObject(functools.partial[Any]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return wrap, (self.__wrapped__, self._spec)
+        # As `otel_gpu.span(...)(function)`, so that the pickle names nothing private.
+        return sys.modules["otel_gpu"].span(**self._spec.arguments()), (self.__wrapped__,)
 
 
 def _innermost(function: Function) -> Function:
@@ -129,8 +124,8 @@ def _maker(function: Function, target: Function) -> _Maker:
     return _maybe_lazy if inspect.isroutine(target) and _lazy_maker(inspect.unwrap(target)) else _plain
 
 
-# Each wrapper opens its span inside its `try`, so that an interrupt at any point ends the span. On Python
-# 3.10 one can also land at the start of an `except`, which the `finally` makes up for.
+# Each wrapper opens and leaves its span inside its `try`, so that an interrupt at any point ends the span. One
+# can also land in an `except`, which the `finally` makes up for.
 
 
 def _plain(function: Function, spec: Spec, name: str, code: str) -> Function:
@@ -142,12 +137,15 @@ def _plain(function: Function, spec: Spec, name: str, code: str) -> Function:
         span = ActiveSpan(spec, name, code)  # not through `run_in`, which would be a second frame of ours
         try:
             span.open()
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            span.leave()
+            return result
         except BaseException as error:
             span.leave(error)
             raise
         finally:
-            span.leave()
+            if span.entry is not None:
+                span.leave()
 
     return traced
 
@@ -161,7 +159,9 @@ def _coroutine(function: Function, spec: Spec, name: str, code: str) -> Function
             span.open()
             running = function(*args, **kwargs)
             del args, kwargs  # the function may want to free them
-            return await running
+            result = await running
+            span.leave()
+            return result
         except BaseException as error:
             span.leave(error)
             raise
@@ -194,6 +194,7 @@ def _generator(function: Function, spec: Spec, name: str, code: str) -> Function
                     advance, box = inner.throw, [error]
                 turns.resume()
         except StopIteration as stop:
+            span.leave()
             return stop.value
         except BaseException as error:
             span.leave(error)
@@ -222,7 +223,7 @@ def _async_generator(function: Function, spec: Spec, name: str, code: str) -> Fu
                     box = [inner.athrow(error)]
                 turns.resume()
         except StopAsyncIteration:
-            pass
+            span.leave()
         except BaseException as error:
             span.leave(error)
             raise
@@ -251,6 +252,7 @@ def _maybe_lazy(function: Function, spec: Spec, name: str, code: str) -> Functio
                 # A context manager that is used as a decorator is made anew for each call.
                 again = functools.partial(function, *args, **kwargs) if make in _MANAGERS else list
                 result = make(lambda: ready.pop() if ready else again(), spec, name, code)()
+            span.leave()
         except BaseException as error:
             span.leave(error)
             raise
@@ -262,13 +264,14 @@ def _maybe_lazy(function: Function, spec: Spec, name: str, code: str) -> Functio
 
 
 @contextlib.contextmanager
-def _block(spec: Spec, name: str, code: str) -> Iterator[None]:
-    span = ActiveSpan(spec, name, code)
+def inside(span: ActiveSpan) -> Iterator[None]:
+    """`run_in`, for a `with` block."""
     span.in_generator = True
     try:
-        if is_wanted(spec):
+        if is_wanted(span.spec):
             span.open()
         yield
+        span.leave()
     except BaseException as error:
         span.leave(error)
         raise
@@ -279,7 +282,7 @@ def _block(spec: Spec, name: str, code: str) -> Iterator[None]:
 def _manager(function: Function, spec: Spec, name: str, code: str) -> Function:
     @contextlib.contextmanager
     def traced() -> Iterator[object]:
-        with _block(spec, name, code), function() as value:
+        with inside(ActiveSpan(spec, name, code)), function() as value:
             yield value
 
     return traced
@@ -288,7 +291,7 @@ def _manager(function: Function, spec: Spec, name: str, code: str) -> Function:
 def _async_manager(function: Function, spec: Spec, name: str, code: str) -> Function:
     @contextlib.asynccontextmanager
     async def traced() -> AsyncIterator[object]:
-        with _block(spec, name, code):
+        with inside(ActiveSpan(spec, name, code)):
             async with function() as value:
                 yield value
 

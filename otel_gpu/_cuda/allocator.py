@@ -14,7 +14,7 @@ from otel_gpu._native import Helper
 from otel_gpu._native.cache import NativeError
 from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.log import own_failure, warn_once
-from otel_gpu._util.patching import Function, Patches
+from otel_gpu._util.patching import Function, Patches, unwrapped
 
 _READ, _RESET = "_cuda_memoryStats", "_cuda_resetPeakMemoryStats"
 _FAST_READ, _OTHER_RESET = "_accelerator_getDeviceStats", "_accelerator_resetPeakStats"
@@ -24,28 +24,30 @@ _EMPTY = ("_cuda_emptyCache", "_accelerator_emptyCache")
 #: a reading would wait too, with the GIL.
 emptying: list[None] = []
 
+protects_peaks = False
 _patches = Patches()
-_originals: dict[str, Function | None] = {}
 
 
 def watch_emptying(torch: ModuleType) -> None:
     for name in _EMPTY:
-        if name not in _originals:
-            _originals[name] = _patches.wrap(torch._C, name, _emptier)
+        _patches.wrap(torch._C, name, _emptier)
 
 
 def protect_peaks(torch: ModuleType, find_device: Callable[[int], Device | None]) -> None:
     """From now on our resets are hidden from the program, and its resets lose no span's peak."""
-    if _READ not in _originals and hasattr(torch._C, _READ) and hasattr(torch._C, _RESET):
-        resetter = functools.partial(_resetter, find_device)
-        for name in (_READ, _RESET, _FAST_READ, _OTHER_RESET):
-            _originals[name] = _patches.wrap(
-                torch._C, name, _reader if name in (_READ, _FAST_READ) else resetter
-            )
+    global protects_peaks
+    if hasattr(torch._C, _READ) and hasattr(torch._C, _RESET):
+        for name in (_READ, _FAST_READ):
+            _patches.wrap(torch._C, name, _reader)
+        for name in (_RESET, _OTHER_RESET):
+            _patches.wrap(torch._C, name, functools.partial(_resetter, find_device))
+        protects_peaks = True
 
 
-def protects_peaks() -> bool:
-    return _READ in _originals
+def unwrap() -> None:
+    global _patches, protects_peaks
+    _patches.undo()
+    _patches, protects_peaks = Patches(), False
 
 
 def _emptier(original: Function) -> Function:
@@ -101,9 +103,8 @@ def tracker(torch: ModuleType, index: int) -> tuple[Tracker | None, Helper | Non
     """None if the device's allocator keeps no statistics. Then: the C++ helper, if it is used on this device."""
     core = torch._C
     try:
-        read = _originals.get(_READ) or getattr(core, _READ, torch.cuda.memory_stats_as_nested_dict)
-        fast = _originals.get(_FAST_READ) or getattr(core, _FAST_READ, None)
-        reset = _originals.get(_RESET) or getattr(core, _RESET, None)
+        read = unwrapped(getattr(core, _READ, torch.cuda.memory_stats_as_nested_dict))
+        fast, reset = (unwrapped(getattr(core, name, None)) for name in (_FAST_READ, _RESET))
         if reset is None or not hasattr(core, _READ):
             warn_once(_RESET, "spans have a peak only if they set a new high: this torch lacks %s.", _RESET)
             reset = None

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import threading
+import sys
 from types import ModuleType
 from typing import Protocol
 
 from otel_gpu._config import state
 from otel_gpu._cuda import allocator, driver
 from otel_gpu._cuda.devices import Device, devices
-from otel_gpu._util.imports import when_imported
+from otel_gpu._util import threads
 from otel_gpu._util.log import warn_once
 
 #: The names in `torch._C` without which nothing can be measured.
@@ -32,33 +31,42 @@ class Early(Protocol):
 torch: ModuleType | None = None
 #: Segments that opened before their device had a context. The device's first use adopts them.
 early: dict[Early, None] = {}
-lock = threading.RLock()
+lock = threads.RLock()
+_bound = False
 
 
-@functools.cache
-def start() -> None:
-    when_imported("torch", _bind)
-
-
-def _bind() -> None:
-    global torch
-    import torch as imported  # already there; this waits if another thread is still importing it
-
-    if imported.version.cuda is None:
+def bind() -> None:
+    """Looks for torch until the program has wholly imported it. It never imports it, or waits for its import."""
+    global torch, _bound
+    imported = None if _bound else sys.modules.get("torch")
+    if imported is None or getattr(imported.__spec__, "_initializing", False):
         return
-    if gone := [name for name in REQUIRED if not hasattr(imported._C, name)]:
-        warn_once("cuda", "spans carry no GPU figures: this torch lacks %s.", gone[0])
-        return
-    torch = imported
-    if state.settings.memory != "off":
-        allocator.watch_emptying(torch)
-    if state.settings.memory == "peak":
-        allocator.protect_peaks(torch, find_device)
+    with lock:
+        if getattr(getattr(imported, "version", None), "cuda", None) is None:
+            pass
+        elif gone := [name for name in REQUIRED if not hasattr(imported._C, name)]:
+            warn_once("cuda", "spans carry no GPU figures: this torch lacks %s.", gone[0])
+        else:
+            if state.settings.memory != "off":
+                allocator.watch_emptying(imported)
+            if state.settings.memory == "peak":
+                allocator.protect_peaks(imported, find_device)
+            torch = imported
+        _bound = True
+
+
+def release() -> None:
+    """Unwraps the allocator's functions, unless they hold peaks that a span has erased from its counters."""
+    global torch, _bound
+    with lock:
+        if not devices:
+            allocator.unwrap()
+            torch, _bound = None, False
 
 
 def after_fork() -> None:
     global lock
-    lock = threading.RLock()
+    lock = threads.RLock()
     for inherited in (early, devices, allocator.emptying):
         inherited.clear()
     driver.context.cache_clear()

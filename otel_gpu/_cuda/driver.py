@@ -12,9 +12,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_float, c_int, c_void_p
-from time import monotonic_ns
 
 from otel_gpu._native import Helper
+from otel_gpu._util.clock import monotonic_ns
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _NOT_READY = 600

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from otel_gpu._cuda import driver
 from otel_gpu._cuda.memory import Reader, Stats, plain_counters, restore
 from otel_gpu._native import Helper
 from otel_gpu._native.cache import NativeError
+from otel_gpu._util.patching import unwrapped
 
 #: As shares of the GPU time: the largest standard error of an idle time, and the most time that may go unsampled.
 _MAX_ERROR, _MAX_UNSEEN = 0.045, 0.075
@@ -35,7 +35,7 @@ def status() -> tuple[bool, str]:
         helper, checked = _native.load(), "there is no GPU here to check it on"
         if torch.cuda.is_available():
             torch.empty(1, device="cuda")
-            checked_helper(torch.cuda.current_device(), inspect.unwrap(torch._C._cuda_memoryStats))
+            checked_helper(torch.cuda.current_device(), unwrapped(torch._C._cuda_memoryStats))
             checked = "it reads the allocator as torch does"
     except NativeError as error:
         return False, f"the Python path is in use: {error}"

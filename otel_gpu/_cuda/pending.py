@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from otel_gpu._cuda import driver
 from otel_gpu._cuda.devices import Device, StreamState
 from otel_gpu._cuda.usage import Usage
+from otel_gpu._util.clock import monotonic_ns
 
 if TYPE_CHECKING:
     from torch.cuda import Event
@@ -101,7 +101,7 @@ class PendingEvent:
 
 
 def take_done(
-    device: Device, waiting: deque[PendingEvent], patience_ns: int, hurry: bool
+    device: Device, waiting: deque[PendingEvent], timeout_ns: int, hurry: bool
 ) -> tuple[list[PendingEvent], bool]:
     """Takes the oldest of one stream's events off the queue, with their results, as far as they are done.
 
@@ -116,7 +116,7 @@ def take_done(
         if len(done) < len(batch):
             batch[len(done)].earliest_ns = asked
         if not done:
-            done = [each for each in batch if asked - each.recorded_ns >= patience_ns]
+            done = [each for each in batch if asked - each.recorded_ns >= timeout_ns]
             for each in done:
                 each.unmeasured = "timeout"
     except driver.DriverError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from operator import add, sub
-from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from otel_gpu._config import state
@@ -14,6 +13,7 @@ from otel_gpu._cuda.native import Sampler, Samples
 from otel_gpu._cuda.pending import PendingEvent
 from otel_gpu._cuda.usage import Usage
 from otel_gpu._model.finished import Memory
+from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.interrupts import reraise_interrupt
 
 if TYPE_CHECKING:
@@ -79,6 +79,7 @@ class Segment(PendingEvent):
             return None
 
     def _find_device(self) -> Device | None:
+        discovery.bind()
         if discovery.is_bad_fork():
             self.unmeasured = "forked"
             return None
@@ -110,7 +111,7 @@ class Segment(PendingEvent):
         if tracker is None or mode == "off" or allocator.emptying:
             return
         if mode == "peak" and tracker.can_reset:
-            if not allocator.protects_peaks() and discovery.torch is not None:  # the setting has changed
+            if not allocator.protects_peaks and discovery.torch is not None:  # the setting has changed
                 allocator.protect_peaks(discovery.torch, discovery.find_device)
             self._mark, self.start_bytes, self._retries_before = tracker.begin()
         else:
@@ -191,6 +192,7 @@ class Segment(PendingEvent):
             device.overlaps.leave(self._usage)
 
     def _stop_waiting(self) -> None:
+        discovery.bind()
         with discovery.lock:
             if self.device is None:
                 discovery.default_device() if self._index is None else discovery.find_device(self._index)

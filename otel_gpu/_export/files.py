@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import base64
 import json
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 from opentelemetry.trace import SpanContext
 
+from otel_gpu._export.records import AnySpan
 from otel_gpu._export.retention import Retention, new_file_name
-from otel_gpu._export.senders import Reply
+from otel_gpu._export.senders import Batch, Reply
 from otel_gpu._model import values
 
 MAX_FILE_BYTES = 100_000_000
 _FILES_PER_LIMIT = 10  # so that deleting one file takes only a little of a limited folder
 
 
-class FileExporter(SpanExporter):
+class FileSender:
     def __init__(self, folder: str, limit: int | None = None) -> None:
         os.makedirs(folder, exist_ok=True)
         if not os.access(folder, os.W_OK):
@@ -31,9 +29,9 @@ class FileExporter(SpanExporter):
         self._max_bytes = min(MAX_FILE_BYTES, limit // _FILES_PER_LIMIT) if limit else MAX_FILE_BYTES
         self._retention = Retention(folder, limit) if limit else None
 
-    def send(self, spans: Sequence[ReadableSpan], timeout: float) -> Reply:
-        left = len(spans)
-        for line, count in self._lines(spans):
+    def send(self, batch: Batch, timeout: float) -> Reply:
+        left = len(batch.spans)
+        for line, count in self._lines(batch):
             try:
                 self._write(line)
             except OSError as error:
@@ -44,18 +42,18 @@ class FileExporter(SpanExporter):
             left -= count
         return Reply()
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        return SpanExportResult.FAILURE if self.send(spans, math.inf).lost else SpanExportResult.SUCCESS
+    def shutdown(self) -> None:
+        """No file stays open."""
 
-    def _lines(self, spans: Sequence[ReadableSpan]) -> Iterator[tuple[bytes, int]]:
+    def _lines(self, batch: Batch) -> Iterator[tuple[bytes, int]]:
         """One line, or several if it would not fit in a file. Each comes with its number of spans."""
-        line = f"{_request(spans)}\n".encode()
+        line, spans = f"{_request(batch)}\n".encode(), batch.spans
         if len(line) <= self._max_bytes or len(spans) == 1:
             yield line, len(spans)
         else:
             count = max(len(spans) * self._max_bytes // (2 * len(line)), 1)
             for start in range(0, len(spans), count):
-                yield from self._lines(spans[start : start + count])
+                yield from self._lines(Batch(spans[start : start + count], batch.hurry))
 
     def _write(self, line: bytes) -> None:
         # Opened each time, so that the file can be moved away or deleted while the program runs.
@@ -74,23 +72,14 @@ class FileExporter(SpanExporter):
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def _request(spans: Sequence[ReadableSpan]) -> str:
+def _request(batch: Batch) -> str:
     # Span by span: one call over the whole batch would hold the interpreter's lock for milliseconds.
-    by_scope: dict[Any, list[str]] = {}
-    for span in spans:
-        by_scope.setdefault(span.instrumentation_scope, []).append(_dumps(_span(span)))
-    scopes = ",".join(
-        f'{{"scope":{_dumps(_scope(scope))},"spans":[{",".join(encoded)}]}}'
-        for scope, encoded in by_scope.items()
+    entries = (
+        f'{{"resource":{_dumps({"attributes": _attributes(resource.attributes)})},"scopeSpans":[{{'
+        f'"scope":{_dumps({"name": scope.name, "version": scope.version or ""})},"spans":[{",".join(spans)}]}}]}}'
+        for resource, scope, spans in batch.encoded(lambda span: _dumps(_span(span)))
     )
-    resource = _dumps(
-        {"attributes": _attributes(spans[0].resource.attributes)}
-    )  # the batcher gives all the same
-    return f'{{"resourceSpans":[{{"resource":{resource},"scopeSpans":[{scopes}]}}]}}'
-
-
-def _scope(scope: Any) -> dict[str, Any]:
-    return {"name": scope.name, "version": scope.version or ""} if scope else {}
+    return f'{{"resourceSpans":[{",".join(entries)}]}}'
 
 
 def _ids(context: SpanContext) -> dict[str, Any]:
@@ -98,7 +87,7 @@ def _ids(context: SpanContext) -> dict[str, Any]:
     return ids | {"traceState": context.trace_state.to_header()} if context.trace_state else ids
 
 
-def _span(span: ReadableSpan) -> dict[str, Any]:
+def _span(span: AnySpan) -> dict[str, Any]:
     assert span.context is not None
     optional = {
         "parentSpanId": span.parent and f"{span.parent.span_id:016x}",

@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import math
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.sdk import metrics as kinds
+from opentelemetry.sdk.metrics import AlignedHistogramBucketExemplarReservoir, MeterProvider
 from opentelemetry.sdk.metrics.export import (
+    AggregationTemporality,
     ConsoleMetricExporter,
+    MetricExporter,
+    MetricExportResult,
     MetricReader,
+    MetricsData,
     PeriodicExportingMetricReader,
 )
+from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
 
-from otel_gpu._compat import exporters
+from otel_gpu._compat import sdk
 from otel_gpu._config import standard
 from otel_gpu._core import ranks
-from otel_gpu._core.ids import shield_global_random
-from otel_gpu._export import otlp, resource
-from otel_gpu._export.traces import unknown_exporter
-from otel_gpu._util.background import BackgroundTask
+from otel_gpu._export import otlp, resource, transports
+from otel_gpu._export.pipeline import unknown_exporter
+from otel_gpu._util import threads
+from otel_gpu._util.background import BackgroundTask, Flush
 from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.log import logger, warn_once
 
 _PORTS_TRIED = 256
-_servers: list[Any] = []
+_DELTAS = {
+    "delta": (kinds.Counter, kinds.Histogram, kinds.ObservableCounter),
+    "lowmemory": (kinds.Counter, kinds.Histogram),
+}
 
 
 def exporter_names() -> list[str]:
@@ -44,15 +57,50 @@ def exporter_names() -> list[str]:
     return known
 
 
+class _OtlpExporter(MetricExporter):
+    #: Whether the last export failed. A reader tells its caller nothing.
+    failed = False
+
+    def __init__(self) -> None:
+        def option(name: str) -> str:
+            return os.environ.get(f"OTEL_EXPORTER_OTLP_METRICS_{name}", "").strip().lower()
+
+        exponential = "exponential" in option("DEFAULT_HISTOGRAM_AGGREGATION")
+        super().__init__(
+            dict.fromkeys(_DELTAS.get(option("TEMPORALITY_PREFERENCE"), ()), AggregationTemporality.DELTA),
+            {kinds.Histogram: ExponentialBucketHistogramAggregation()} if exponential else None,
+        )
+        self._connection = transports.connect(otlp.destination("metrics"))
+        self._timeout = otlp.timeout("metrics")
+
+    def export(
+        self, metrics_data: MetricsData, timeout_millis: float = 10_000, **_: Any
+    ) -> MetricExportResult:
+        body = encode_metrics(metrics_data).SerializeToString()
+        reply = self._connection.post(body, 1, min(self._timeout, timeout_millis / 1000))
+        self.failed = reply.lost > 0
+        if self.failed:
+            warn_once("metrics", "metrics could not be sent (%s). Their totals are kept.", reply.message)
+        return MetricExportResult.FAILURE if self.failed else MetricExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: float = 10_000) -> bool:
+        return True
+
+    def shutdown(self, timeout_millis: float = 30_000, **_: Any) -> None:
+        self._connection.close()
+
+
 class Meters:
     def __init__(self) -> None:
-        self._forked = False
         self.task: BackgroundTask | None = None
+        self._forked = self._is_parents = False
         self._inherited: list[Any] = []
         self._timeout_ms = min(standard.METRIC_TIMEOUT_MS.read(), otlp.NO_LIMIT * 1000)
+        self._server: _PrometheusServer | None = None
         self.provider = self._build()
 
     def _build(self) -> MeterProvider:
+        self._otlp: _OtlpExporter | None = None
         readers = []
         for name in exporter_names():
             try:
@@ -63,53 +111,64 @@ class Meters:
             except Exception as error:
                 reraise_interrupt()
                 warn_once((name,), "no metrics will go to %s: %s", name, str(error))
-        shield_global_random()
-        provider = MeterProvider(readers, resource.of_this_process(), shutdown_on_exit=False)
         self._pushed = [reader for reader in readers if isinstance(reader, PeriodicExportingMetricReader)]
-        self.task = BackgroundTask("metrics", self._push, standard.METRIC_INTERVAL_MS.read() / 1000)
-        return provider
+        # By default a counter chooses its exemplars with the program's `random`. This keeps the latest.
+        latest = functools.partial(AlignedHistogramBucketExemplarReservoir, [])
+        views = [
+            View(kind, exemplar_reservoir_factory=lambda _: latest)
+            for kind in (kinds.Counter, kinds.UpDownCounter)
+        ]
+        return MeterProvider(readers, resource.of_this_process(), shutdown_on_exit=False, views=views)
 
     def reopen(self, *, in_child: bool) -> None:
         """Starts from zero with new exporters. The instruments that exist stay, the application's too."""
-        self._forked = in_child
+        self._forked, self._is_parents = in_child, False
         fresh = self._build()
-        self._inherited += [exporters.move_instruments(self.provider, fresh, self._pushed), fresh]
+        self._inherited += [sdk.move_instruments(self.provider, fresh, self._pushed), fresh]
+
+    def start(self) -> None:
+        if self._is_parents:
+            self.reopen(in_child=True)
+        self.task = self.task or BackgroundTask(
+            "metrics", self._push, standard.METRIC_INTERVAL_MS.read() / 1000
+        )
 
     def after_fork(self) -> None:
-        """The parent keeps its port."""
-        for server, _ in _servers:
-            with contextlib.suppress(OSError):
-                server.socket.close()
+        self.task, self._is_parents = None, True
+        if self._server is not None:  # the parent keeps its port
+            self._server.socket.close()
 
-    def close(self) -> None:
+    def close(self) -> list[Flush]:
         task, self.task = self.task, None
-        if task is not None:
-            task.stop()
+        closing = [] if task is None else task.stop()
+        return closing if self._server is None or self._is_parents else [*closing, *self._server.stop()]
 
     def _reader(self, name: str) -> MetricReader:
         if name == "prometheus":
-            return _serve_prometheus(self._forked)
+            if self._server is not None:
+                self._server.unregister()
+            self._server = _serve_prometheus(self._forked)
+            return self._server.reader
         if name == "otlp":
-            made = otlp.exporter(otlp.destination("metrics"))
-        elif name == "console":
-            made = ConsoleMetricExporter(out=sys.stdout)
-        elif isinstance(
-            made := standard.plug_in("opentelemetry_metrics_exporter", name).load()(), MetricReader
-        ):
-            return made
-        # Its own thread would start again in a forked child, and send the parent's totals from there.
-        return PeriodicExportingMetricReader(made, math.inf, self._timeout_ms)
+            made = self._otlp = _OtlpExporter()
+            return PeriodicExportingMetricReader(made, math.inf, self._timeout_ms)
+        other = ConsoleMetricExporter(out=sys.stdout) if name == "console" else _plugged_in(name)
+        # With an interval, its own thread would start again in a forked child and send the parent's totals.
+        return (
+            other
+            if isinstance(other, MetricReader)
+            else PeriodicExportingMetricReader(other, math.inf, self._timeout_ms)
+        )
 
     def _push(self) -> bool:
-        complaints = otlp.listen()
-        exporters.suppress_instrumentation()
+        sdk.suppress_instrumentation()
         for reader in self._pushed:
             reader.collect(self._timeout_ms)
-        if failed := bool(complaints) and otlp.failed_in_the_end():
-            warn_once(
-                "metrics", "metrics could not be sent (%s). Their totals are kept.", otlp.gist(complaints[0])
-            )
-        return not failed
+        return self._otlp is None or not self._otlp.failed
+
+
+def _plugged_in(name: str) -> Any:
+    return standard.plug_in("opentelemetry_metrics_exporter", name).load()()
 
 
 def _ports(forked: bool) -> Iterator[int]:
@@ -122,25 +181,51 @@ def _ports(forked: bool) -> Iterator[int]:
     yield from range(base + ranks_here, min(base + ranks_here + _PORTS_TRIED, 65_536))
 
 
-def _serve_prometheus(forked: bool) -> MetricReader:
-    from opentelemetry.exporter.prometheus import PrometheusMetricReader
-    from prometheus_client import REGISTRY, start_http_server
+class _QuietHandler(WSGIRequestHandler):
+    timeout = 10
 
-    for server, reader in _servers:
-        exporters.unregister_collector(REGISTRY, reader)
-        if not forked:
-            server.shutdown()
-            server.server_close()
-    _servers.clear()
+    def log_message(self, *args: Any) -> None: ...
+
+
+class _PrometheusServer(WSGIServer):
+    """The client library's own server would run on threads that `threading` lists."""
+
+    def __init__(self, host: str, port: int) -> None:
+        from opentelemetry.exporter.prometheus import PrometheusMetricReader
+        from prometheus_client import REGISTRY, make_wsgi_app
+
+        self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        super().__init__((host, port), _QuietHandler)
+        self.set_app(make_wsgi_app())
+        self.reader = PrometheusMetricReader()
+        self.unregister = functools.partial(sdk.unregister_collector, REGISTRY, self.reader)
+        self._stopped = False
+        self._thread = threads.Thread("prometheus", self._serve)
+
+    def _serve(self) -> None:
+        with self, contextlib.suppress(OSError, ValueError):  # the program may close all descriptors
+            while not self._stopped:
+                self.handle_request()
+
+    def handle_error(self, *args: Any) -> None:
+        """A client that goes away is nothing to print."""
+
+    def stop(self) -> list[Flush]:
+        self._stopped = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # which ends the wait for a request
+        return [Flush(self._thread.ended)]
+
+
+def _serve_prometheus(forked: bool) -> _PrometheusServer:
     host = standard.PROMETHEUS_HOST.read()
     for port in _ports(forked):
         try:
-            server, _ = start_http_server(port, host)
+            server = _PrometheusServer(host, port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             continue
         logger.info("otel_gpu: metrics are served on %s:%d", host, port)
-        _servers.append((server, reader := PrometheusMetricReader()))
-        return reader
+        return server
     raise OSError(f"no free port above {standard.PROMETHEUS_PORT.name}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import socket
 import sys
@@ -14,42 +13,24 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from otel_gpu._cuda.facts import versions
 from otel_gpu._model import names
 
-
-class _Resource(Resource):
-    """The encoder hashes the resource for every span, which for the SDK's class means writing it as JSON."""
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return super().__hash__()
-
-    def __hash__(self) -> int:
-        return self._hash
-
-
-_shared = Resource({})  # by this process and its forks
-_users = Resource({})
+_shared = _users = Resource({})  # the same in this process and its forks
 _own: Resource | None = None
+_applications: tuple[Resource, Resource] | None = None
 
 
-def describe(service_name: str | None) -> None:
-    global _shared, _users, _own
+def describe(service_name: str | None, as_application: Resource | None = None) -> None:
+    global _shared, _users
+    after_fork()
+    if as_application is not None:
+        _shared, _users = Resource({names.HOST_NAME: socket.gethostname()}), as_application
+        return
     torch, cuda = versions()
     facts = {names.HOST_NAME: socket.gethostname(), names.TORCH_VERSION: torch, names.CUDA_VERSION: cuda}
     detected = Resource.create()
     if service_name or str(detected.attributes[names.SERVICE_NAME]).startswith("unknown_service"):
         detected = detected.merge(Resource({names.SERVICE_NAME: service_name or _program_name()}))
     _shared = Resource({key: value for key, value in facts.items() if value}).merge(detected)
-    _users, _own = OTELResourceDetector().detect(), None
-
-
-def adopt(resource: Resource) -> None:
-    """Describes the process as the application's own provider does."""
-    global _shared, _users, _own
-    _shared, _users, _own = (
-        Resource({names.HOST_NAME: socket.gethostname()}).merge(resource),
-        Resource({}),
-        None,
-    )
+    _users = OTELResourceDetector().detect()
 
 
 def _program_name() -> str:
@@ -61,12 +42,19 @@ def _program_name() -> str:
 def of_this_process() -> Resource:
     global _own
     if _own is None:
-        identity = Resource({names.PID: os.getpid(), names.SERVICE_INSTANCE: str(uuid.uuid4())})
-        merged = _shared.merge(identity).merge(_users)
-        _own = _Resource(merged.attributes, merged.schema_url)
+        instance = Resource({names.SERVICE_INSTANCE: str(uuid.uuid4())})
+        _own = _shared.merge(instance).merge(_users).merge(Resource({names.PID: os.getpid()}))
     return _own
 
 
+def of_application(theirs: Resource) -> Resource:
+    """What its provider says, with this process's pid, and with our facts where it has none."""
+    global _applications
+    if _applications is None or _applications[0] is not theirs:
+        _applications = theirs, of_this_process().merge(theirs).merge(Resource({names.PID: os.getpid()}))
+    return _applications[1]
+
+
 def after_fork() -> None:
-    global _own
-    _own = None
+    global _own, _applications
+    _own = _applications = None

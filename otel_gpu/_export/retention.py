@@ -6,10 +6,10 @@ import contextlib
 import os
 import re
 import socket
-import time
 import uuid
 from pathlib import Path
 
+from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import warn_once
 
 _NAME = re.compile(r"[\w.-]*-\d+-[0-9a-f]{8}\.jsonl")
@@ -34,10 +34,10 @@ class Retention:
         self._unchecked_bytes += size
         if self._listing_is_slow and self._unchecked_bytes < self._limit // 1000:
             return
-        start = time.monotonic()
+        start = monotonic()
         try:
             files = sorted(self._our_files())
-            self._unchecked_bytes, self._listing_is_slow = 0, time.monotonic() - start > _SLOW_LISTING
+            self._unchecked_bytes, self._listing_is_slow = 0, monotonic() - start > _SLOW_LISTING
             excess = sum(size for _, _, size in files) - self._limit
             for _, name, size in files:
                 if excess > 0 and name != newest.name:

@@ -7,7 +7,8 @@ import logging
 from otel_gpu._config import state
 from otel_gpu._core.outputs import Output
 from otel_gpu._model.finished import FinishedSpan
-from otel_gpu._util.log import announce, printable
+from otel_gpu._util.log import announce
+from otel_gpu._util.text import plain
 
 _channel = logging.getLogger("otel_gpu.spans")
 
@@ -19,7 +20,7 @@ class LogLine(Output):
     def write(self, span: FinishedSpan) -> None:
         if not state.settings.log_spans:
             return
-        gpu, parts = span.gpu, [printable(span.name)]
+        gpu, parts = span.gpu, [plain(span.name)]
         if span.rank is not None:
             parts.append(f"rank={span.rank.rank}")
         parts.append(f"host={(span.end_ns - span.start_ns) / 1e6:.3f}ms")
@@ -30,9 +31,9 @@ class LogLine(Output):
         if gpu.memory is not None and gpu.memory.peak is not None:
             parts.append(f"peak={gpu.memory.peak / 2**20:.1f}MiB")
         if span.error_type is not None:
-            parts.append(f"error={printable(span.error_type)}")
+            parts.append(f"error={plain(span.error_type)}")
         if span.unfinished:
             parts.append("unfinished")
         if span.ids.trace_id:
             parts.append(f"trace_id={span.ids.trace_id:032x}")
-        announce(_channel, " ".join(parts))
+        announce(_channel, " ".join(parts), asked_for=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
 from opentelemetry import metrics, trace
@@ -11,13 +10,14 @@ from opentelemetry.metrics import CallbackOptions, Observation
 
 from otel_gpu._compat import sdk
 from otel_gpu._config import settings
-from otel_gpu._core import ids, losses, ranks
+from otel_gpu._core import losses, ranks
 from otel_gpu._core.outputs import Output
 from otel_gpu._cuda import allocator
 from otel_gpu._cuda.devices import devices
 from otel_gpu._model import names
 from otel_gpu._model.finished import Card, FinishedSpan
 from otel_gpu._model.rank import Rank
+from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._version import __version__
 
 #: Span names, and error types, past these numbers share one series.
@@ -36,13 +36,13 @@ class _RecentPeaks:
         self._highest: dict[tuple[Card, int], int] = {}
 
     def add(self, card: Card, peak: int) -> None:
-        key = card, time.monotonic_ns() // _MINUTE_NS
+        key = card, monotonic_ns() // _MINUTE_NS
         if key not in self._highest:
             self._highest = {old: high for old, high in self._highest.items() if old[1] >= key[1] - 1}
         self._highest[key] = max(peak, self._highest.get(key, 0))
 
     def observe(self, options: CallbackOptions) -> Iterator[Observation]:
-        minute, highest = time.monotonic_ns() // _MINUTE_NS, self._highest
+        minute, highest = monotonic_ns() // _MINUTE_NS, self._highest
         for device in list(devices.values()):
             if peak := max(highest.get((device.card, minute - back), 0) for back in (0, 1)):
                 yield Observation(peak, _card_labels(device.card))
@@ -79,14 +79,22 @@ class _Instruments:
 
 class SpanMetrics(Output):
     _instruments: _Instruments | None = None
+    _own_provider: metrics.MeterProvider | None = None
+
+    def provider(self) -> metrics.MeterProvider | None:
+        """Where all our metrics go. Under `otel-gpu run` our own provider is not the global one."""
+        return self._own_provider or sdk.meter_provider()
+
+    def use(self, own_provider: metrics.MeterProvider) -> None:
+        self._own_provider = own_provider
+        self.instruments()
 
     def wants_unsampled(self) -> bool:
         return self._instruments is not None or sdk.meter_provider() is not None
 
     def instruments(self) -> _Instruments | None:
         """Makes them once the process has a meter provider."""
-        if self._instruments is None and (provider := sdk.meter_provider()) is not None:
-            ids.shield_global_random()
+        if self._instruments is None and (provider := self.provider()) is not None:
             self._instruments = _Instruments(provider)
         return self._instruments
 
@@ -138,7 +146,7 @@ def _limits(options: CallbackOptions) -> Iterator[Observation]:
 
 
 def _now(options: CallbackOptions) -> Iterator[Observation]:
-    yield Observation(time.time(), rank_labels(ranks.current()))
+    yield Observation(time_ns() / 1e9, rank_labels(ranks.current()))
 
 
 def _dropped(options: CallbackOptions) -> Iterator[Observation]:

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from time import monotonic_ns
 from typing import NamedTuple
 
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, Observation
 
-from otel_gpu._compat import sdk
 from otel_gpu._config import settings
 from otel_gpu._core import active, ranks
 from otel_gpu._core.outputs import Output
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
-from otel_gpu._outputs.metrics import MAX_NAMES, folded, rank_labels
+from otel_gpu._outputs.metrics import MAX_NAMES, folded, rank_labels, span_metrics
+from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._version import __version__
 
 #: A step with this many waits is left out of names.TRAINING_TIME. It bounds the memory of a program with no steps.
@@ -59,7 +58,7 @@ class ProgressMetrics(Output):
             return
         if (progress := self._progress).pid != os.getpid():
             progress = self._progress = _Progress()
-        if span.name != names.GC_SPAN:  # a stuck process still collects
+        if span.role != names.GC_ROLE:  # a stuck process still collects
             progress.active_ns = monotonic_ns()
         if span.step is not None:
             self._add_step(span, progress, *counters)
@@ -68,7 +67,7 @@ class ProgressMetrics(Output):
             progress.waits.append(_Wait(span.start_ns, span.end_ns, span.gpu.stream, _seconds(span)))
 
     def _make_instruments(self) -> tuple[metrics.Counter, metrics.Counter] | None:
-        if (provider := sdk.meter_provider()) is not None:
+        if (provider := span_metrics.provider()) is not None:
             meter = provider.get_meter(names.SCOPE, __version__)
             meter.create_observable_gauge(
                 names.TRAINING_INACTIVE,
@@ -121,10 +120,8 @@ class ProgressMetrics(Output):
 
 
 def _is_wait(span: FinishedSpan) -> bool:
-    attributes = span.attributes or {}
-    return span.name == names.GRADIENT_WAIT_SPAN or (
-        names.OPERATION in attributes and not attributes.get(names.ASYNC)
-    )
+    blocking = span.role == names.COLLECTIVE_ROLE and not (span.attributes or {}).get(names.ASYNC)
+    return blocking or span.role == names.WAIT_ROLE
 
 
 def _seconds(wait: FinishedSpan) -> float | None:

@@ -7,12 +7,12 @@ import io
 import math
 import os
 import re
-import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from otel_gpu._config.settings import TENSORBOARD_DIR
+from otel_gpu._util.clock import time_ns
 from otel_gpu._util.log import warn_once
 
 _EVENTS, _RECORDS = "tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer"
@@ -25,7 +25,7 @@ class Board:
     def __init__(self, folder: str, name: str) -> None:
         run = Path(folder) if name == "step" else Path(folder, re.sub(r"[^\w-]", "_", name)[:100])
         # TensorBoard reads the files of a run in the order of their names.
-        self._path = run / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._path = run / f"events.out.tfevents.{time_ns() / 1e9:.6f}.{os.getpid()}"
         self._lap: int | None = None
 
     def reach(self, step: int, lap: int) -> None:
@@ -57,7 +57,7 @@ class Board:
 
     def _write(self, **fields: Any) -> None:
         try:
-            event = import_module(_EVENTS).Event(wall_time=time.time(), **fields)
+            event = import_module(_EVENTS).Event(wall_time=time_ns() / 1e9, **fields)
             writer = import_module(_RECORDS).RecordWriter
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as file:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 #: The first step gives the store this long, once. It usually answers within a millisecond.
-_PATIENCE = 0.25
+_TIMEOUT = 0.25
 
 _own = uuid.uuid4().hex
 
@@ -29,7 +29,7 @@ class _Question:
         self.waited = False
         self.answered = threads.Event()
         # A stuck store blocks past its own timeout.
-        threads.Thread("launch", self._ask).start()
+        threads.Thread("launch", self._ask)
 
     def _ask(self) -> None:
         # torchrun keeps its store across restarts, and its TORCHELASTIC_RUN_ID is often "none".
@@ -48,11 +48,16 @@ _question: _Question | None = None
 _inherited_group: int | None = None
 
 
+def own_group() -> ProcessGroup | None:
+    """The default group, if it has other ranks and is not a forked child's copy of its parent's."""
+    group = torch_names.process_group()
+    return None if group is None or group.size() == 1 or id(group) == _inherited_group else group
+
+
 def ask() -> _Question | None:
     """Starts finding out, if there is a process group to agree with."""
     global _question
-    group = torch_names.process_group()
-    if group is None or group.size() == 1 or id(group) == _inherited_group:
+    if (group := own_group()) is None:
         return None
     if _question is None or _question.group() is not group:
         _question = _Question(group)
@@ -64,7 +69,7 @@ def identify() -> tuple[str, bool]:
     if (question := ask()) is not None:
         if not question.waited:
             question.waited = True
-            question.answered.wait(_PATIENCE)
+            question.answered.wait(_TIMEOUT)
         if question.answer:
             return question.answer, True
     return _own, False

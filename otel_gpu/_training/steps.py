@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import operator
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol, SupportsIndex
+from typing import Any, SupportsIndex
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -29,15 +30,9 @@ from otel_gpu._training.values import Recorded
 from otel_gpu._training.windows import training_log
 from otel_gpu._util.log import own_failure
 
-
-class Listener(Protocol):
-    def before_explicit_step(self) -> None:
-        """The program asks for a step itself."""
-
-    def step_opened(self, step: Step) -> None: ...
-
-
-listeners: list[Listener] = []
+#: Called when the program asks for a step itself, and when any step has opened.
+before_explicit_step: list[Callable[[], None]] = []
+after_opening: list[Callable[[Step], None]] = []
 
 # By name: the next number, and how often the numbers have gone back.
 _counters: dict[str, tuple[int, int]] = {}
@@ -76,19 +71,19 @@ class Step(ActiveSpan):
     def __init__(self, spec: Spec, number: int, lap: int) -> None:
         super().__init__(spec, spec.name or "")
         self.step = self.number = number
-        self.lap = lap
+        self.lap, self.role = lap, names.STEP_ROLE
         self.recorded = Recorded()
 
     def open(self, *, make_current: bool = True) -> bool:
         global _latest
         opened = False
         try:
-            measured = training_log.prepare()
+            measured = training_log.open_for_step()
             self.policy = Policy(always_followed=True, always_measured=measured, from_every_rank=True)
             if opened := super().open(make_current=make_current):
                 _latest = self
-                for listener in listeners:
-                    listener.step_opened(self)
+                for callback in after_opening:
+                    callback(self)
         except Exception:
             own_failure()
         return opened
@@ -150,11 +145,11 @@ class StepScope(Scope):
         self._number = number
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._spec, self._number)
+        return functools.partial(step, self._number, name=self._spec.name or ""), ()
 
     def make_span(self, frame: FrameType) -> ActiveSpan | None:
-        for listener in listeners:
-            listener.before_explicit_step()
+        for callback in before_explicit_step:
+            callback()
         # Counted even while tracing is off, so that the ranks stay in step.
         number, lap = take_number(self._spec.name or "", self._number)
         return Step(self._spec, number, lap) if state.threshold and active.is_wanted(self._spec) else None

@@ -17,7 +17,8 @@ from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._training.board import Board, is_available
 from otel_gpu._util.background import BackgroundTask, Flush
-from otel_gpu._util.log import announce, printable, warn_once
+from otel_gpu._util.log import announce, warn_once
+from otel_gpu._util.text import plain
 
 _MAX_WAITING_STEPS = 10_000
 _MAX_WAITING_GRIDS = 16
@@ -95,9 +96,7 @@ class _Log:
         means = {key: total / count for key, (total, count) in window.sums.items()}
         seconds = (window.end_ns - window.start_ns) / 1e9
         steps = f"{window.steps} step{'s' * (window.steps != 1)} in {seconds:.3f} s"
-        line = printable(
-            "  ".join([f"{name} {window.last}", steps, *(f"{k}={v:.6g}" for k, v in means.items())])
-        )
+        line = plain("  ".join([f"{name} {window.last}", steps, *(f"{k}={v:.6g}" for k, v in means.items())]))
         announce(_channel, line)
         if (path := settings.TRAINING_LOG_FILE.read()) is not None:
             try:
@@ -122,7 +121,7 @@ def is_kept_here() -> bool:
 class TrainingLog(components.Component):
     _log: _Log | None = None
 
-    def prepare(self) -> bool:
+    def open_for_step(self) -> bool:
         """Called as a step opens. Says whether TensorBoard wants it measured, sampled or not."""
         if not is_kept_here():
             return False
@@ -152,6 +151,10 @@ class TrainingLog(components.Component):
             if last:
                 log.inbox.append(None)
             yield log.task.request()
+
+    def shutdown(self) -> Iterable[Flush]:
+        log, self._log = self._log, None
+        return () if log is None else log.task.stop()
 
     def after_fork(self) -> None:
         self._log = None

@@ -33,6 +33,12 @@ def watch() -> None:
         gc.callbacks.append(_callback)
 
 
+def unwatch() -> None:
+    if _callback in gc.callbacks:
+        gc.callbacks.remove(_callback)
+    collection.clear()
+
+
 def in_collection() -> bool:
     return collection[:1] == [get_ident()]
 

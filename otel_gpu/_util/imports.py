@@ -1,64 +1,98 @@
-"""Acting on a module once the program has imported it, without importing it ourselves."""
+"""The one import hook. It acts on a module once the program's import of it has ended, and imports nothing itself.
+
+Under `otel-gpu run` this file is loaded before the package, as `_otel_gpu_imports`.
+"""
 
 from __future__ import annotations
 
-import importlib.util
+import _thread
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
-from otel_gpu._util.log import own_failure
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_waiting: dict[str, list[Callable[[], None]]] = {}
+
+
+def is_being_imported(name: str) -> bool:
+    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
-    """Calls `action` now if the module is imported, else right after its import."""
-    if name in sys.modules:
+    """Calls `action` now if the module is wholly imported. Else the thread that ends its import does."""
+    _waiting.setdefault(name, []).append(action)
+    if name not in sys.modules and _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    if is_being_imported(name):
+        _watch(sys.modules[name].__spec__)
+    if not is_being_imported(name):  # also if another thread has ended it meanwhile
+        _act(name)
+
+
+def cancel(name: str, action: Callable[[], None]) -> None:
+    if action in (actions := _waiting.get(name, [])):
+        actions.remove(action)
+    _leave_if_idle()
+
+
+def _act(name: str) -> None:
+    if sys.modules.get(name) is None:  # its import has failed, and may be tried again
+        return
+    actions = _waiting.get(name, [])
+    while actions:
+        try:
+            action = actions.pop(0)
+        except IndexError:  # another thread took it
+            break
         action()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+    _leave_if_idle()
 
 
-class _Watcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name = name
-        self._action = action
-        self._busy = False
+def _leave_if_idle() -> None:
+    """Not while another thread imports: it would skip a finder as the list shifts under it."""
+    if _Finder in sys.meta_path and not any(list(_waiting.values())):
+        locks = [
+            ref() for ref in list(getattr(sys.modules["_frozen_importlib"], "_module_locks", {}).values())
+        ]
+        if all(getattr(lock, "owner", None) in (None, _thread.get_ident()) for lock in locks):
+            sys.meta_path.remove(_Finder)
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._busy:
+
+def _watch(spec: Any) -> None:
+    """Python clears a spec's `_initializing` as the import ends. Until then the spec gets a class that tells us."""
+    if (kind := type(spec)).__setattr__ is not object.__setattr__:  # type: ignore[comparison-overlap]
+        return
+
+    def __setattr__(self: Any, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        if name == "_initializing" and not value:
+            object.__setattr__(self, "__class__", kind)
+            _act(self.name)
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": __setattr__})
+
+
+class _Finder:
+    """Finds nothing by itself, and leaves the module's loader as it is."""
+
+    _asking: set[tuple[int, str]] = set()  # noqa: RUF012
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        # Another tool's finder may ask all the others in turn, as we do.
+        if not _waiting.get(name) or (key := (_thread.get_ident(), name)) in cls._asking:
             return None
-        self._busy = True
+        cls._asking.add(key)
         try:
-            spec = importlib.util.find_spec(name)
+            for finder in list(sys.meta_path):
+                if (
+                    hasattr(finder, "find_spec")
+                    and (spec := finder.find_spec(name, path, target)) is not None
+                ):
+                    _watch(spec)
+                    return spec
         finally:
-            self._busy = False
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec, self._imported)  # type: ignore[assignment]
-        return spec
-
-    def _imported(self) -> None:
-        # A new list: another thread's import may be going through the old one.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        try:
-            self._action()
-        except Exception:
-            own_failure()
-
-
-class _Loader:
-    """Stands in for a module's loader until the module runs."""
-
-    def __init__(self, spec: ModuleSpec, imported: Callable[[], None]) -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-        self._imported = imported
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._imported()
+            cls._asking.discard(key)
+        return None

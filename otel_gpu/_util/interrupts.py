@@ -6,19 +6,13 @@ between them therefore happen together or not at all.
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import itertools
-import re
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import TypeVar
-
-F = TypeVar("F", bound=Callable[..., object])
 
 
 def is_interrupt(error: BaseException) -> bool:
@@ -32,7 +26,7 @@ def is_interrupt(error: BaseException) -> bool:
     # PyThreadState_SetAsyncExc, with which task queues enforce time limits, raises a bare class.
     kind = type(error)
     foreign = kind is TimeoutError or kind.__module__ not in ("builtins", "_queue")
-    return foreign and not error.args and not _was_raised(error)
+    return foreign and not error.args
 
 
 def reraise_interrupt() -> None:
@@ -58,26 +52,3 @@ def _handles(frame: FrameType, interrupted: FrameType) -> bool:
     if rest is not None and type(values.get(rest)) is tuple:
         arguments += values[rest]
     return any(type(a) is int and b is interrupted for a, b in itertools.pairwise(arguments))
-
-
-def _was_raised(error: BaseException) -> bool:
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    return last is None or last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-
-
-def guarded_from_entry(function: F) -> F:
-    """For a function that begins with `try`: that also catches an interrupt as the function starts.
-
-    Python 3.10 does so by itself. Later ones check for signals in the RESUME instruction, before the `try`, so
-    an `__exit__` could be skipped whole. This adds a row for that instruction to the exception table.
-    """
-    if sys.version_info >= (3, 11):
-        code = function.__code__
-        # A row is a start, marked by 0x80, a length and the handler. In each number, 0x40 says that more follows.
-        row = re.match(rb"([\x81\x82])[\x40-\x7f]*[\x00-\x3f]([\x00-\x7f]*)", code.co_exceptiontable)
-        if row is not None:
-            table = bytes([0x80, row[1][0] - 0x80]) + row[2] + code.co_exceptiontable
-            function.__code__ = code.replace(co_exceptiontable=table)
-    return function

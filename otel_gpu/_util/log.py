@@ -42,16 +42,18 @@ def own_failure() -> None:
         pass
 
 
-def announce(channel: logging.Logger, line: str) -> None:
-    """Logs a line that the user switched on, so that it shows even where logging was never set up."""
-    if channel.level == logging.NOTSET:
-        channel.setLevel(logging.INFO)
-    if channel.hasHandlers():
-        channel.info("%s", line)
-    elif channel.isEnabledFor(logging.INFO) and logging.lastResort is not None:
-        logging.lastResort.handle(logging.makeLogRecord({"msg": line, "levelno": logging.INFO}))
+def announce(channel: logging.Logger, line: str, *, asked_for: bool = False) -> None:
+    """Logs at INFO, and to standard error where logging was never set up.
 
-
-def printable(text: str) -> str:
-    """The text with line breaks and terminal controls spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    A line that a setting has `asked_for` is held back only by a level on its own channel.
+    """
+    handled = channel.hasHandlers()
+    level = channel.level if asked_for else channel.getEffectiveLevel()
+    untouched = not (handled or channel.level or logger.level) and level == logging.WARNING
+    if logging.root.manager.disable >= logging.INFO or (level > logging.INFO and not untouched):
+        return
+    record = channel.makeRecord(channel.name, logging.INFO, __file__, 0, "%s", (line,), None)
+    if handled:
+        channel.handle(record)
+    elif logging.lastResort is not None:
+        logging.lastResort.handle(record)

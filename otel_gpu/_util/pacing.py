@@ -7,8 +7,10 @@ wakes both threads several times, which is why the slices are not shorter.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
+
+from otel_gpu._util.clock import monotonic
+from otel_gpu._util.threads import sleep
 
 _SLICE = 0.001
 _PAUSE = 0.00005
@@ -18,11 +20,11 @@ class Pace:
     def __init__(self, hurry: Callable[[], bool] = lambda: False) -> None:
         """`hurry` says whether work is piling up. There is then no pause."""
         self._hurry = hurry
-        self._until = time.perf_counter() + _SLICE
+        self._until = monotonic() + _SLICE
 
-    def breathe(self) -> None:
+    def pause_if_due(self) -> None:
         """Lets other threads run if the slice is over."""
-        if time.perf_counter() >= self._until:
+        if monotonic() >= self._until:
             if not self._hurry():
-                time.sleep(_PAUSE)
-            self._until = time.perf_counter() + _SLICE
+                sleep(_PAUSE)
+            self._until = monotonic() + _SLICE

@@ -1,39 +1,178 @@
-"""Replaces other libraries' functions, and puts them back."""
+"""The one way to change another library, and to change it back.
+
+What takes a function's place is a forwarder with that function's own parameters, defaults and attributes, so
+that `inspect`, `__code__`, `__wrapped__` and pickling find what they would have found.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
+import os
+import sys
+import weakref
 from collections.abc import Callable
-from typing import Any
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
+from otel_gpu._util import threads
+
+T = TypeVar("T")
 Function = Callable[..., Any]
-_INHERITED = object()
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class _Target:
+    """What a forwarder calls. Only the forwarder holds it, so a patched class can be freed."""
+
+    def __init__(self, function: Function, original: Function, held: object) -> None:
+        self.function, self.original = function, original
+        #: What the owner itself held under that name, if anything.
+        self.held = held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle sends a script's own class whole. It arrives untraced, and needs nothing of ours."""
+        return SimpleNamespace, (), {"function": self.original}
+
+
+class _Patch(NamedTuple):
+    owner: weakref.ref[Any]
+    target: weakref.ref[_Target]
+
+
+def _target_of(function: object) -> _Target | None:
+    function = function.__func__ if isinstance(function, classmethod) else function
+    if type(function) is FunctionType and function.__code__.co_freevars == ("_otel_gpu",):
+        found = function.__closure__[0].cell_contents  # type: ignore[index]
+        return found if isinstance(found, _Target) else None
+    return None
+
+
+def is_wrapped(function: object) -> bool:
+    """Whether it is a forwarder of ours that is still in force."""
+    return (target := _target_of(function)) is not None and target.function is not target.original
+
+
+def unwrapped(function: Any) -> Any:
+    return function if (target := _target_of(function)) is None else target.original
+
+
+def _takes_anything(*args: Any, **kwargs: Any) -> None: ...
+
+
+def _forwarder(like: FunctionType, target: _Target) -> FunctionType:
+    code = like.__code__
+    names, count, named = code.co_varnames, code.co_argcount, code.co_kwonlyargcount
+    positional, keywords, rest = [*names[:count]], names[count : count + named], iter(names[count + named :])
+    star = [f"*{next(rest)}"] if code.co_flags & inspect.CO_VARARGS else []
+    stars = [f"**{next(rest)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    arguments = [*positional, *star, *(f"{name}={name}" for name in keywords), *stars]
+    if code.co_posonlyargcount:
+        positional.insert(code.co_posonlyargcount, "/")
+    parameters = [*positional, *(star or (["*"] if keywords else [])), *keywords, *stars]
+    source = f"lambda _otel_gpu: lambda {', '.join(parameters)}: _otel_gpu.function({', '.join(arguments)})"
+    made: CodeType = eval(source, {})(None).__code__
+    # `inspect.getsource` opens the same file by this name, but Dynamo does not take it for torch's own, and skip it.
+    file = f"{os.sep}.{code.co_filename}" if code.co_filename.startswith(os.sep) else code.co_filename
+    made = made.replace(co_name=code.co_name, co_filename=file, co_firstlineno=code.co_firstlineno)
+    forwarder = FunctionType(made, like.__globals__, None, like.__defaults__, (CellType(target),))
+    forwarder.__kwdefaults__ = like.__kwdefaults__
+    return forwarder
+
+
+def _from_superclass(owner: type, name: str) -> Function:
+    def inherited(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, instance), name)(*args, **kwargs)
+
+    return inherited
+
+
+def _rebind(name: str, old: object, new: object) -> None:
+    """In every module that has imported it by that name."""
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and vars(module).get(name) is old:
+            setattr(module, name, new)
 
 
 class Patches:
-    """Replacements that end together. Make a new one to patch again."""
+    """Changes that end together. Make a new one to patch again."""
 
     def __init__(self) -> None:
-        #: A replacement must be a plain call once this is false: someone may have kept it, or wrapped it.
         self.active = True
-        self._replaced: list[tuple[object, str, object, Function]] = []
+        self._lock = threads.RLock()
+        self._wrapped: dict[tuple[int, str], _Patch] = {}
+        self._undoings: list[Callable[[], object]] = []
 
-    def wrap(self, owner: object, name: str, make: Callable[[Function], Function]) -> Function | None:
-        """Replaces `owner.name` by `make(original)`. Gives the original, or None if there is no such name."""
-        original: Function | None = getattr(owner, name, None)
-        if original is not None:
-            replacement = functools.update_wrapper(make(original), original)
-            self._replaced.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
-            setattr(owner, name, replacement)
-        return original
+    def wrap(
+        self, owner: Any, name: str, make: Callable[[Function], Function], *, everywhere: bool = False
+    ) -> Function | None:
+        """Has calls of `owner.name` go to `make(original)`, once. Gives what took its place, if anything did.
+
+        With `everywhere`, modules that have imported the function by name get the same replacement.
+        """
+        with self._lock:
+            known = self._wrapped.get((id(owner), name))
+            found = getattr(owner, name, None)
+            if found is None or not self.active or (known and known.owner() is owner):
+                return None
+            inherited = isinstance(owner, type) and name not in vars(owner)
+            on_class = isinstance(owner, type) and getattr(found, "__self__", None) is owner
+            if on_class and not inherited:
+                found = found.__func__
+            original = _from_superclass(owner, name) if inherited else found
+            target = _Target(make(original), original, vars(owner).get(name))
+            forwarder = self._forwarder(owner, name, found, target, exact=not inherited)
+            self._wrapped = {key: each for key, each in self._wrapped.items() if each.owner() is not None}
+            self._wrapped[id(owner), name] = _Patch(weakref.ref(owner), weakref.ref(target))
+            setattr(owner, name, classmethod(forwarder) if on_class else forwarder)
+            if everywhere:
+                self.on_undo(functools.partial(_rebind, name, forwarder, found))
+                _rebind(name, found, forwarder)
+            return forwarder
+
+    @staticmethod
+    def _forwarder(owner: Any, name: str, found: Function, target: _Target, *, exact: bool) -> Function:
+        exact = exact and type(found) is FunctionType
+        forwarder: Any = _forwarder(found if exact else _takes_anything, target)  # type: ignore[arg-type]
+        functools.update_wrapper(forwarder, found, updated=())
+        if exact:
+            forwarder.__dict__ = found.__dict__
+        else:  # a built-in, or a method whose parameters the next class in line decides
+            del forwarder.__wrapped__
+            vars(forwarder).update(getattr(found, "__dict__", {}))
+            with contextlib.suppress(TypeError, ValueError):
+                forwarder.__signature__ = inspect.signature(found)
+        # pickle looks a function up by these two.
+        if isinstance(owner, type):
+            forwarder.__module__, forwarder.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        elif isinstance(owner, ModuleType):
+            forwarder.__module__, forwarder.__qualname__ = owner.__name__, name
+        return forwarder  # type: ignore[no-any-return]
+
+    def append(self, items: list[T], item: T) -> None:
+        """Adds to a list of callbacks."""
+        self.on_undo(lambda: items.remove(item) if item in items else None)
+        items.append(item)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undoings.append(action)
 
     def undo(self) -> None:
-        self.active = False
-        while self._replaced:
-            owner, name, original, replacement = self._replaced.pop()
-            if vars(owner).get(name) is not replacement:
-                continue
-            if original is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        """A forwarder that another tool has wrapped or kept stays where it is, and calls the original."""
+        with self._lock:
+            self.active = False
+            for (_, name), patch in list(self._wrapped.items()):
+                if (owner := patch.owner()) is None or (target := patch.target()) is None:
+                    continue
+                target.function = target.original
+                if _target_of(vars(owner).get(name)) is not target:
+                    continue
+                if target.held is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, target.held)
+            self._wrapped = {}
+            while self._undoings:
+                self._undoings.pop()()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import secrets
 import socket
-import time
 from typing import Protocol
 
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._model import names
+from otel_gpu._util import clock
 from otel_gpu._util.finalizers import set_if_safe
 from otel_gpu._util.log import own_failure
 from otel_gpu.profiling import _threads
@@ -30,7 +30,7 @@ class Capture:
 
     def __init__(self, run: Run, call: ActiveSpan, recorder: Recorder) -> None:
         self.run, self.call, self.recorder = run, call, recorder
-        self.deadline = time.monotonic() + recorder.max_seconds
+        self.deadline = clock.monotonic() + recorder.max_seconds
         self.over = False
         self.threads: set[ThreadState] = set()
         self.request = REQUEST.get()

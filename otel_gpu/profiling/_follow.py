@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import queue
-import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from otel_gpu._config.settings import PROFILE_DIR
 from otel_gpu._core import active, components
-from otel_gpu._util import threads
-from otel_gpu._util.background import Flush
+from otel_gpu._util.background import BackgroundTask, Flush
+from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.log import own_failure, warn_once
 from otel_gpu.profiling import _pools, _recorders, _threads
 from otel_gpu.profiling._run import Run
@@ -17,8 +16,8 @@ from otel_gpu.profiling._store.folder import Folder, configured
 from otel_gpu.profiling._store.model import ProfilingError
 
 _INTERVAL = 0.25
-_PATIENCE = 2.0  # for a folder that does not answer
-_FLUSH_PATIENCE = 30.0
+_TIMEOUT = 2.0  # for a folder that does not answer
+_FLUSH_TIMEOUT = 30.0
 
 #: The session that runs, if any.
 run: Run | None = None
@@ -26,25 +25,23 @@ _follower: _Follower | None = None
 
 
 class _Follower:
+    """Both threads start at once: Python starts none while it exits."""
+
     def __init__(self) -> None:
-        self.looks: threads.SimpleQueue[threads.Event] = threads.SimpleQueue()
-        self.jobs: threads.SimpleQueue[Callable[[], None]] = threads.SimpleQueue()
         self.runs: list[Run] = []  # also ended ones, whose calls may still be running
         self._ready: Folder | None = None
+        self._jobs: deque[Callable[[], None]] = deque()
+        self.writer = BackgroundTask("profile_writer", self._write)
+        self.watcher = BackgroundTask("profile_watcher", lambda: _guarded(self._look), _INTERVAL)
 
-    def watch(self) -> None:
-        while True:
-            try:
-                asked = self.looks.get(timeout=_INTERVAL)
-            except queue.Empty:
-                asked = None
-            _guarded(self._look)
-            if asked:
-                asked.set()
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.append(job)
+        self.writer.request()
 
-    def write(self) -> None:
-        while True:
-            _guarded(self.jobs.get())
+    def _write(self) -> bool:
+        while self._jobs:
+            _guarded(self._jobs.popleft())
+        return True
 
     def _look(self) -> None:
         global run
@@ -65,7 +62,7 @@ class _Follower:
             run = None
         elif run is None or run.plan != plan:
             known = [each for each in self.runs if each.plan == plan]  # the folder was away for a moment
-            run = known[0] if known else Run(folder, plan, self.jobs.put)
+            run = known[0] if known else Run(folder, plan, self.submit)
             self.runs = self.runs if known else [*self.runs, run]
         if run is None:
             _stop_observing()
@@ -74,7 +71,7 @@ class _Follower:
             run.tend()
             if _offer not in active.observers:
                 active.observers.append(_offer)
-            run.began_ns = min(run.began_ns, time.monotonic_ns())
+            run.began_ns = min(run.began_ns, monotonic_ns())
         if run is None and not any(each.recording for each in self.runs):
             _pools.unfollow()
         for each in self.runs:
@@ -92,11 +89,12 @@ def _stop_observing() -> None:
         active.observers.remove(_offer)
 
 
-def _guarded(action: Callable[[], None]) -> None:
+def _guarded(action: Callable[[], None]) -> bool:
     try:
         action()
     except Exception:
         own_failure()
+    return True
 
 
 def start() -> None:
@@ -105,35 +103,40 @@ def start() -> None:
     with components.lock:
         if _follower is None:
             _follower = _Follower()
-            # Both start now: Python starts no thread while it exits.
-            for name, target in (("profile_watcher", _follower.watch), ("profile_writer", _follower.write)):
-                threads.Thread(name, target).start()
-            components.register(_profiler)
+        if _profiler not in components.registered:
+            components.registered.append(_profiler)
     look()
 
 
 def look() -> None:
     """Makes a change to the folder apply to this process at once."""
     if _follower is not None:
-        _follower.looks.put(done := threads.Event())
-        done.wait(_PATIENCE)
-    elif components.started and PROFILE_DIR.text():  # the variable was set after the first span
+        _follower.watcher.request().done.wait(_TIMEOUT)
+    elif components.prepared and PROFILE_DIR.text():  # the variable was set after the first span
         start()
 
 
 def drain() -> None:
     """Waits for the reports of the calls that have ended."""
     for request in _profiler.flush(last=False):
-        request.done.wait(_FLUSH_PATIENCE)
+        request.done.wait(_FLUSH_TIMEOUT)
 
 
 class _Profiler(components.Component):
     def flush(self, last: bool) -> Iterable[Flush]:
         if _follower is not None:
             for each in _follower.runs:
-                _follower.jobs.put(each.save)
-            _follower.jobs.put((request := Flush()).done.set)
-            yield request
+                _follower.submit(each.save)
+            yield _follower.writer.request()
+
+    def shutdown(self) -> Iterable[Flush]:
+        global run, _follower
+        if (follower := _follower) is None or components.started:  # spans that are open go on
+            return ()
+        run = _follower = None
+        _stop_observing()
+        _pools.unfollow()
+        return [*follower.watcher.stop(), *follower.writer.stop()]
 
     def after_fork(self) -> None:
         global run, _follower

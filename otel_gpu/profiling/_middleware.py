@@ -23,9 +23,9 @@ WSGIApp = Callable[[dict[str, Any], Any], Iterable[bytes]]
 
 
 def _in_session() -> bool:
-    if not components.started and PROFILE_DIR.text():
+    if not components.prepared and PROFILE_DIR.text():
         try:
-            components.start()
+            components.prepare()
         except Exception:
             own_failure()
     return _follow.run is not None

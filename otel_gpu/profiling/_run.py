@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from otel_gpu._config.settings import parse_ranks
-from otel_gpu._util import threads
+from otel_gpu._util import clock, threads
 from otel_gpu._util.finalizers import in_collection
 from otel_gpu._util.log import own_failure, warn_once
 from otel_gpu.profiling import _recorders
@@ -37,7 +37,7 @@ class Run:
         #: Spans that opened after this moment have been offered.
         self.began_ns = math.inf
         self._later = later
-        self._deadline = time.monotonic() + min(plan.started + plan.duration - time.time(), plan.duration)
+        self._deadline = clock.monotonic() + min(plan.started + plan.duration - time.time(), plan.duration)
         self._ranks = parse_ranks(plan.ranks or "all")
         self._pattern = re.compile("|".join(map(fnmatch.translate, plan.spans)))
         self._held: set[Capture] = set()  # in memory
@@ -65,7 +65,7 @@ class Run:
             self._matches(name)
             and self._includes(rank.rank if rank else 0)
             and self._slots_taken + len(self._unclaimed) < self.plan.max_reports
-            and time.monotonic() < self._deadline
+            and clock.monotonic() < self._deadline
         )
 
     def note_unmatched(self, name: str, rank: Rank | None) -> None:
@@ -131,13 +131,13 @@ class Run:
 
     def tend(self) -> None:
         for capture in list(self.recording):
-            if time.monotonic() > capture.deadline:
+            if clock.monotonic() > capture.deadline:
                 capture.finish()
         self._slots_taken = max(self.folder.slots_taken(self.plan, self._slots_taken), self._slots_taken)
         self.save()
 
     def is_idle(self) -> bool:
-        saved = self._writable or time.monotonic() > self._deadline
+        saved = self._writable or clock.monotonic() > self._deadline
         return saved and not self._held and not self._new_skips
 
     def save(self) -> None:

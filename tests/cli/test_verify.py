@@ -67,7 +67,7 @@ def test_each_check_fails_when_the_library_is_wrong(programs, helper):
         from otel_gpu._cli._checks.results import in_rounds
         from otel_gpu._cli._checks.work import Products
         from otel_gpu._cuda import devices, driver, native, segment
-        from otel_gpu._evidence import nvml
+        from otel_gpu._instrumentation.hardware import nvml
 
         def before(owner, name, action):
             original = getattr(owner, name)

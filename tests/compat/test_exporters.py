@@ -7,10 +7,10 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from otel_gpu._export.otlp_spans import OtlpSender
 
 from otel_gpu._compat import exporters
 from otel_gpu._export import otlp
-from otel_gpu._export.otlp_spans import OtlpSender
 
 
 def finished_span(provider=None):

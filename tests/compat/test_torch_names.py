@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from otel_gpu._compat.skipped_frames import skip_own_frame
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch._subclasses import FakeTensorMode
@@ -15,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from otel_gpu._compat import process_groups, torch_names
-from otel_gpu._compat.skipped_frames import skip_own_frame
 
 
 def test_the_groups_and_the_store_are_found(monkeypatch):

@@ -8,7 +8,7 @@ from tests.support.backends import free_address
 from tests.support.programs import named, one, spans_in
 
 STEPS = """
-from otel_gpu._evidence import hangs
+from otel_gpu._instrumentation.runtime import hangs
 
 hangs.MIN_STALL_S = 1
 otel_gpu.configure()

@@ -12,7 +12,7 @@ WATCHING = """
 from opentelemetry import metrics
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from otel_gpu._evidence.hardware import hardware, status
+from otel_gpu._instrumentation.hardware.watch import hardware, status
 
 metrics.set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
 otel_gpu.configure()

@@ -1,6 +1,6 @@
 import pytest
 
-from otel_gpu._evidence.samples import Sample, Samples
+from otel_gpu._instrumentation.hardware.samples import Sample, Samples
 
 MS = 1_000_000
 HOT, CAPPED = 0x40, 0x4

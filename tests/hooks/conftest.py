@@ -1,6 +1,6 @@
 import pytest
 
-from otel_gpu._hooks import automatic as hooks
+from otel_gpu._entry import automatic as hooks
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import otel_gpu
-from otel_gpu._hooks import groups
-from otel_gpu._hooks.folding import MAX_COLLECTIVES
+from otel_gpu._instrumentation.torch import groups
+from otel_gpu._instrumentation.torch.folding import MAX_COLLECTIVES
 from otel_gpu.testing import capture
 from tests.support import gpu
 from tests.support.programs import named, one, spans_in
@@ -181,7 +181,7 @@ def test_past_the_limit_collectives_are_folded_and_keep_their_sums(alone, level)
 @pytest.mark.simulator
 def test_a_fold_has_the_summed_gpu_time():
     from otel_gpu._core.wrappers import run_in
-    from otel_gpu._hooks.folding import CollectiveSpan
+    from otel_gpu._instrumentation.torch.folding import CollectiveSpan
 
     gpu.start()
     with capture() as spans, otel_gpu.step():

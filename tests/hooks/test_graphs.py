@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import otel_gpu
-from otel_gpu._hooks import automatic
+from otel_gpu._entry import automatic
 from otel_gpu.testing import capture
 from tests.support import gpu
 

@@ -7,7 +7,7 @@ from tests.support.programs import named, one
 INTERRUPTED = """
 import gc, random, signal, torch, torch.distributed as dist
 from otel_gpu._core import active
-from otel_gpu._hooks import automatic
+from otel_gpu._entry import automatic
 from otel_gpu.testing import capture
 
 explicit = sys.argv[1] == "instrument"

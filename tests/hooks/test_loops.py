@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import otel_gpu
-from otel_gpu._hooks import modules
+from otel_gpu._instrumentation.torch import modules
 from otel_gpu.testing import capture
 from tests.support import gpu
 from tests.support.captured import tree
@@ -221,7 +221,7 @@ def test_an_evaluation_does_not_run_through_idle_time_other_threads_or_other_spa
         request()
         time.sleep(0.3)
         request()
-        monkeypatch.setattr("otel_gpu._hooks.evaluations._IDLE_NS", 10**12)
+        monkeypatch.setattr("otel_gpu._instrumentation.torch.evaluations._IDLE_NS", 10**12)
         next(batches)
         request()
         on_a_thread(request)

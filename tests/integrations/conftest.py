@@ -3,7 +3,7 @@ import gc
 import pytest
 
 import otel_gpu
-from otel_gpu._integrations import automatic
+from otel_gpu._entry import automatic
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._integrations.generation import Generation
+from otel_gpu._instrumentation.libraries.generation import Generation
 from otel_gpu.testing import capture
 from tests.integrations import models
 from tests.support import gpu

@@ -14,7 +14,7 @@ from otel_gpu._cli._checks import cards, memory, straggler, timing
 from otel_gpu._cli._checks.results import Outcome, in_rounds, skipped
 from otel_gpu._cli._checks.work import Products
 from otel_gpu._cuda import native
-from otel_gpu._evidence import nvml
+from otel_gpu._instrumentation.hardware import nvml
 
 _Checks = Iterator[tuple[str, Callable[[], Outcome]]]
 

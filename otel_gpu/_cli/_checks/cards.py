@@ -14,7 +14,7 @@ from otel_gpu._cli._checks.results import Outcome, compared, skipped
 from otel_gpu._cli._checks.work import Products, figure, traced
 from otel_gpu._core.span import span
 from otel_gpu._cuda import driver
-from otel_gpu._evidence import nvml
+from otel_gpu._instrumentation.hardware import nvml
 from otel_gpu._model import names
 from otel_gpu._util.text import size
 

@@ -96,7 +96,7 @@ class Calls(Recorder):
         for profile in self._profiles.values():
             profile.snapshot_stats()
             for key, entry in profile.stats.items():
-                pace.breathe()
+                pace.pause_if_due()
                 stats[key] = pstats.add_func_stats(stats[key], entry) if key in stats else entry  # type: ignore[attr-defined]
         ours = {key for key in stats if key[0].startswith(_HERE)}
         ours |= {

@@ -23,7 +23,7 @@ def load(path: str) -> Event:
     pace = Pace()
 
     def paced(value: Event) -> Event:  # without it, the parser would hold the interpreter's lock throughout
-        pace.breathe()
+        pace.pause_if_due()
         return value
 
     with open(path, encoding="utf-8", errors="replace") as file:
@@ -87,7 +87,7 @@ def rows(events: Sequence[Event], spans: Mapping[str, int]) -> list[Row]:
     for thread in threads.values():
         around: list[tuple[float, tuple[str, str]]] = []  # the end and the key of each enclosing event
         for event in sorted(thread, key=lambda event: (event["ts"], -event["dur"])):
-            pace.breathe()
+            pace.pause_if_due()
             key, ms = (event["name"], kinds[event["cat"]]), event["dur"] / 1000
             while around and around[-1][0] <= event["ts"] + min(event["dur"] / 2, 0.002):
                 around.pop()
@@ -119,7 +119,7 @@ def dump(trace: Event) -> bytes:
     pace = Pace()
     lines = []
     for event in trace["traceEvents"]:
-        pace.breathe()
+        pace.pause_if_due()
         lines.append(json.dumps(event, separators=(",", ":")))
     head = json.dumps({key: value for key, value in trace.items() if key != "traceEvents"})
     return (head[:-1] + ', "traceEvents": [\n' + ",\n".join(lines) + "\n]}\n").encode()

@@ -54,8 +54,8 @@ def _is_safe_moment() -> bool:
 
 
 class _Turns(Track):
-    def __init__(self, recorder: Operators, patience: float) -> None:
-        self._recorder, self._patience = recorder, patience
+    def __init__(self, recorder: Operators, timeout: float) -> None:
+        self._recorder, self._timeout = recorder, timeout
         self._profile: Any = None
         self._patches = Patches()
         self._ranges: set[Any] = set()
@@ -63,7 +63,7 @@ class _Turns(Track):
 
     def begin(self) -> None:
         recorder = self._recorder
-        if len(recorder.runs) >= _MAX_TURNS or not _running.acquire(timeout=self._patience):
+        if len(recorder.runs) >= _MAX_TURNS or not _running.acquire(timeout=self._timeout):
             recorder.partial = True
             return
         try:

@@ -180,7 +180,7 @@ class Samples(Recorder):
         total: Counter[str] = Counter()
         names = functools.cache(lambda stack: list(map(identifier, stack)))
         for stack, seconds in self._timeline():
-            pace.breathe()
+            pace.pause_if_due()
             records.append(([_ROOT, *stack], seconds))
             total.update(dict.fromkeys(names(stack), seconds))
             own.update(dict.fromkeys(names(stack)[-1:], seconds))

@@ -23,7 +23,7 @@ def become_rank(rank, size, port, words):
     if size > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    from otel_gpu._integrations import automatic
+    from otel_gpu._entry import automatic
 
     automatic.start(None)  # as `otel-gpu run` does, in the Python that it starts
     sys.argv = words

@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import otel_gpu
-from otel_gpu._hooks import automatic
+from otel_gpu._entry import automatic
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), dist.init_device_mesh("cpu", (2,))

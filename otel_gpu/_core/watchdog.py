@@ -1,0 +1,247 @@
+"""Reports what takes too long while it is still stuck, from a thread that never calls the driver."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import operator
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Protocol
+
+from opentelemetry.util.types import AttributeValue
+
+from otel_gpu._core import past, ranks, resolver
+from otel_gpu._core.device import DeviceUsage
+from otel_gpu._core.handle import Handle
+from otel_gpu._core.spec import Spec
+from otel_gpu._model import names, values
+from otel_gpu._model.rank import Rank
+from otel_gpu._util import threads
+from otel_gpu._util.background import Flush, Loop
+from otel_gpu._util.clock import monotonic, monotonic_ns
+from otel_gpu._util.log import logger
+from otel_gpu._util.text import plain
+
+_INTERVAL = 0.05
+_DRIVER_TIMEOUT = 1.0
+_LONGEST_REPEAT = 600.0
+_REPORTS_PER_CHECK = 20
+_MAX_FRAMES = 60
+_COLLECTIVE = (names.OPERATION, names.GROUP, names.GROUP_RANKS, names.SEQUENCE, names.PEER)
+
+
+class Watched(Protocol):
+    name: str
+    spec: Spec
+    rank: Rank | None
+    start_ns: int
+    end_ns: int
+    measured: bool
+    recording: bool
+    unfinished: bool
+    gpu: DeviceUsage
+    handle: Handle
+
+    @property
+    def parent(self) -> Watched | None: ...
+
+
+class Watch:
+    def __init__(self, span: Watched, limit: float) -> None:
+        self.span = span
+        self.limit = limit
+        self.resume()
+
+    def pause(self) -> None:
+        """A generator that waits for its consumer is not stuck."""
+        self.paused = True
+
+    def resume(self) -> None:
+        self.since = monotonic()
+        self.due = self.since + self.limit
+        self.paused = False
+        self.thread = threads.get_ident()
+        self.task: Callable[[], Any] | None = None
+        asyncio = sys.modules.get("asyncio")
+        if (
+            asyncio is not None
+            and asyncio._get_running_loop() is not None
+            and (task := asyncio.current_task())
+        ):
+            self.task = weakref.ref(task)
+
+    def close(self) -> None:
+        if not self.span.measured:  # else its GPU work is watched on
+            _watches.pop(self, None)
+
+    def is_over(self) -> bool:
+        span = self.span
+        return span.unfinished or (span.gpu.ended and span.gpu.on_settled is None)
+
+    def stack(self) -> str:
+        task = self.task and self.task()
+        if task is not None and not getattr(task.get_coro(), "cr_running", False):
+            return _format([(frame, frame.f_lineno) for frame in _awaiting(task.get_coro())])
+        return stack_of(self.thread)
+
+
+def _frames_of_all_threads() -> dict[int, FrameType]:
+    """Before Python 3.12, a collection that starts inside `sys._current_frames` deadlocks.
+
+    The four calls run with no bytecode between them, so no other thread sees or changes the collector's setting.
+    """
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # reading another thread's frame could crash
+        return {}
+    call = operator.methodcaller("__call__")
+    noted, restore = itertools.tee(map({True: gc.enable, False: gc.disable}.get, map(call, [gc.isenabled])))
+    steps = noted, map(call, [gc.disable]), map(call, [sys._current_frames]), map(call, restore)
+    return next(zip(*steps, strict=True))[2]  # type: ignore[no-any-return]
+
+
+def frames_of(thread: int | None) -> list[tuple[FrameType, int]]:
+    """Each with its line, outermost first. Empty once the thread has ended."""
+    top = _frames_of_all_threads().get(thread or 0)
+    return [] if top is None else list(traceback.walk_stack(top))[::-1]
+
+
+def stack_of(thread: int | None) -> str:
+    return _format(frames_of(thread))
+
+
+def _format(frames: list[tuple[FrameType, int]]) -> str:
+    return "".join(traceback.StackSummary.extract(frames[-_MAX_FRAMES:]).format())
+
+
+def export(
+    name: str, since_ns: int, span: Watched | None, stack: str, attributes: dict[str, AttributeValue]
+) -> None:
+    """A stall or a stop: where a thread has stood since then, in which open span, and in which collective."""
+    parent = None
+    if span is not None:
+        own = span.spec.attributes or {}
+        attributes = attributes | {key: own[key] for key in _COLLECTIVE if key in own}
+        attributes[names.STALLED_SPAN], since_ns = span.name, max(since_ns, span.start_ns)
+        # An unsampled span is never exported, so its stall gets a trace of its own.
+        parent = span.handle if span.recording else None
+    if stack:
+        attributes = attributes | {names.STACKTRACE: values.text(stack)}
+    role = names.STALL_ROLE if name == names.STALL_SPAN else names.STOPPED_ROLE
+    past.export(past.describe(name, role, since_ns, monotonic_ns()), parent, attributes, always=True)
+
+
+def _turn() -> float | None:
+    global _parked
+    _check()
+    for check in checks.copy():
+        check()
+    _parked = True  # set before the look at the watches, so that none is missed
+    if _watches:
+        _parked = False
+        return _INTERVAL
+    return 1.0 if checks else None
+
+
+#: Called at least once a second. Call `start` after adding one.
+checks: list[Callable[[], None]] = []
+_watches: dict[Watch, None] = {}
+_loop = Loop("watchdog", _turn)
+_parked = True
+
+
+def start() -> None:
+    if not _loop.running:
+        _loop.start()
+    _loop.wake()
+
+
+def stop() -> list[Flush]:
+    return _loop.stop()
+
+
+def after_fork() -> None:
+    global _loop, _parked
+    _loop, _parked = Loop("watchdog", _turn), True
+    _watches.clear()
+
+
+def watch(span: Watched, limit: float) -> Watch:
+    _watches[made := Watch(span, limit)] = None
+    if _parked or not _loop.running:
+        start()
+    return made
+
+
+def _check() -> None:
+    now, due = monotonic(), []
+    for each in list(_watches):
+        if each.is_over():
+            _watches.pop(each, None)
+        elif now >= each.due:
+            due.append(each)
+    behind = _streams_behind([each for each in due if not each.paused and each.span.gpu.segment is not None])
+    stuck = {each: side for each in due if (side := _side(each, behind))}
+    # Of nested spans that are stuck together, the innermost says the most.
+    enclosing = {each.span.parent for each in stuck if not each.span.end_ns}
+    reports = 0
+    for each, side in stuck.items():
+        waited = now - each.since
+        each.due = now + max(each.limit, min(waited / 2, _LONGEST_REPEAT))
+        if each.span not in enclosing and (reports := reports + 1) <= _REPORTS_PER_CHECK:
+            _report(each.span, side, waited, each.stack())
+
+
+def _streams_behind(watches: list[Watch]) -> list[Watch]:
+    """Those whose stream has work that is not done. If the driver does not answer, that is all of them."""
+    behind: list[Watch] = []
+    answered = threads.Event()
+
+    def ask() -> None:
+        behind.extend([w for w in watches if (segment := w.span.gpu.segment) and segment.stream_is_behind()])
+        answered.set()
+
+    if watches:
+        resolver.run(ask)
+        if answered.wait(_DRIVER_TIMEOUT):
+            return behind
+    return [w for w in watches if (segment := w.span.gpu.segment) and segment.timed is not None]
+
+
+def _side(watch: Watch, behind: list[Watch]) -> str | None:
+    if watch.span.end_ns or watch.paused:
+        return "gpu" if watch.span.gpu.waiting else None
+    return "gpu" if watch in behind else "host"
+
+
+def _report(span: Watched, side: str, waited: float, stack: str) -> None:
+    rank = span.rank or ranks.current()
+    logger.warning(
+        "otel_gpu: span '%s'%s is stalled on the %s, %.1f s after it opened.\n%s",
+        plain(span.name),
+        "" if rank is None else f" of rank {rank.rank}",
+        "GPU" if side == "gpu" else "host",
+        waited,
+        stack.rstrip(),
+    )
+    export(names.STALL_SPAN, monotonic_ns() - int(waited * 1e9), span, stack, {names.STALL_SIDE: side})
+
+
+def _awaiting(waiter: Any) -> Iterator[FrameType]:
+    """A suspended task's frames, outermost first."""
+    while waiter is not None:
+        if type(waiter).__name__ in ("async_generator_asend", "async_generator_athrow"):
+            waiter = next((each for each in gc.get_referents(waiter) if hasattr(each, "ag_frame")), None)
+        for frame, inner in (
+            ("cr_frame", "cr_await"),
+            ("ag_frame", "ag_await"),
+            ("gi_frame", "gi_yieldfrom"),
+        ):
+            if getattr(waiter, frame, None) is not None:
+                yield getattr(waiter, frame)
+                waiter = getattr(waiter, inner)
+                break
+        else:
+            return

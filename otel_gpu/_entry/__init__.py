@@ -1,0 +1,1 @@
+"""The ways in: `configure`, `instrument`, `worker`, and tracing with no code change."""

@@ -1,1 +1,0 @@
-"""What else happened while a span was open. One file for each source."""

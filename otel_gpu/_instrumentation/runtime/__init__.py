@@ -1,0 +1,1 @@
+"""Python itself: the collector, threads, signals and child processes."""

@@ -1,0 +1,1 @@
+"""Spans around PyTorch's calls."""

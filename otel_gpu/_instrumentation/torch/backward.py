@@ -1,0 +1,150 @@
+"""Spans for the backward pass, and for the wait for other ranks' gradients at its end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry.util.types import AttributeValue
+
+from otel_gpu._compat import torch_names
+from otel_gpu._core import active
+from otel_gpu._core.active import ActiveSpan
+from otel_gpu._core.spec import Spec
+from otel_gpu._core.wrappers import run_in
+from otel_gpu._instrumentation.base import (
+    INSTRUMENT,
+    RUN,
+    Instrumentation,
+    intercept,
+    when_imported,
+)
+from otel_gpu._instrumentation.torch import common, scalars
+from otel_gpu._instrumentation.torch.autosteps import finder
+from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
+from otel_gpu._model import names, values
+from otel_gpu._training import steps
+from otel_gpu._util.log import own_failure
+from otel_gpu._util.patching import Args, Function, Kwargs, Patches
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.utils.hooks import RemovableHandle
+
+
+class _Backward(ActiveSpan):
+    """Its `gradient_wait` runs from the last gradient to the end, which is where DDP waits."""
+
+    _wait: ActiveSpan | None = None
+    _queued = False
+
+    def __init__(self) -> None:
+        spec = Spec(None, context=common.choose_parent(), role=names.BACKWARD_ROLE)
+        super().__init__(spec, names.BACKWARD_SPAN)
+        self._hooks: list[RemovableHandle] = []
+        #: The group and sequence number of the last collective in it that has had no wait: DDP's last bucket.
+        self.last_collective: dict[str, AttributeValue] = {}
+
+    def run(self, roots: list[Tensor], original: Function, args: Args, kwargs: Kwargs) -> object:
+        if self.entry is None:
+            return original(*args, **kwargs)
+        try:
+            common.backward_passes.append(self)
+            self._watch(roots)
+            return original(*args, **kwargs)
+        finally:
+            try:
+                self._end()
+            except BaseException:  # an interrupt
+                self._end()
+                raise
+
+    def _watch(self, roots: list[Tensor]) -> None:
+        try:
+            if (group := torch_names.process_group()) is not None and group.size() > 1:
+                # Queued first, our callback runs before those in which DDP and FSDP wait.
+                for root in roots:
+                    if root.grad_fn is not None:
+                        self._hooks.append(torch_names.register_first_hook(root, self._queue))
+        except Exception:
+            own_failure()
+
+    def _queue(self, gradient: Tensor) -> None:
+        if not self._queued:
+            self._queued = True
+            torch_names.after_gradients(self._open_wait)
+
+    def _open_wait(self) -> None:
+        try:
+            segment = self.gpu.segment
+            stream = segment and segment.timed and segment.timed.stream
+            spec = Spec(
+                None, self.last_collective, context=self.as_parent(), stream=stream, role=names.WAIT_ROLE
+            )
+            self._wait = ActiveSpan(spec, names.GRADIENT_WAIT_SPAN)
+            if active.is_wanted(spec):
+                self._wait.open(make_current=False)  # it ends on the caller's thread
+        except Exception:
+            own_failure()
+
+    def _end(self) -> None:
+        if self in common.backward_passes:
+            common.backward_passes.remove(self)
+        for hook in self._hooks:
+            hook.remove()
+        if self._wait is not None:
+            self._wait.leave()
+
+
+def note_started(identity: dict[str, AttributeValue]) -> None:
+    for span in common.backward_passes[-1:]:
+        if isinstance(span, _Backward) and torch_names.in_backward():
+            span.last_collective = identity
+
+
+def note_waited(identity: dict[str, AttributeValue]) -> None:
+    for span in common.backward_passes[-1:]:
+        if isinstance(span, _Backward) and span.last_collective is identity:
+            span.last_collective = {}
+
+
+def _around(original: Function, args: Args, kwargs: Kwargs) -> object:
+    # Reentrant checkpointing calls backward inside backward.
+    if torch_names.in_backward() or thread.in_module == "hidden" or torch_names.is_tracing():
+        return original(*args, **kwargs)
+    given: Any = args[0] if args else kwargs.get("tensors")
+    roots = [
+        each for each in (given if isinstance(given, list | tuple) else [given]) if values.is_tensor(each)
+    ]
+    try:
+        _before(roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors"))
+        span = _Backward()
+        result = run_in(span, span.run, (roots, original, args, kwargs), {})
+        finder.after_backward()
+        if thread.after_backward is not None:
+            thread.after_backward()
+    except BaseException as error:
+        finder.after_failure(error)
+        raise
+    return result
+
+
+def _before(roots: list[Tensor], gradients: object) -> None:
+    try:
+        if thread.in_module is None and not is_inside(thread.takeover):
+            finder.before_backward()
+        if (step := steps.current()) is not None:
+            scalars.note_loss(step, roots, gradients)
+    except Exception:
+        own_failure()
+
+
+class Backward(Instrumentation):
+    name = "backward"
+    summary = "wraps torch.autograd.backward"
+    entries = (INSTRUMENT, RUN)
+
+    def install(self, patches: Patches) -> None:
+        when_imported(patches, "torch", lambda torch: intercept(patches, torch.autograd, "backward", _around))
+
+    def after_fork(self) -> None:
+        common.backward_passes.clear()

@@ -1,0 +1,21 @@
+"""What all hooks share: how a span finds its parent."""
+
+from __future__ import annotations
+
+from opentelemetry.context import Context
+
+from otel_gpu._compat import torch_names
+from otel_gpu._core import active
+from otel_gpu._core.active import ActiveSpan
+from otel_gpu._instrumentation.torch.autosteps import finder
+
+#: The backward passes under way. CUDA's run on autograd's own threads, which have no context.
+backward_passes: list[ActiveSpan] = []
+
+
+def choose_parent() -> Context | None:
+    """The parent for a hook's span, where that is not the current span."""
+    latest = backward_passes[-1:]
+    if latest and active.current() is None and torch_names.in_backward():
+        return latest[0].as_parent()
+    return finder.choose_parent()

@@ -1,0 +1,189 @@
+"""A span for an optimizer's step. `step` is wrapped, since an exception skips the second of a pair of hooks."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+
+from otel_gpu._compat import torch_names
+from otel_gpu._compat.dynamo import keep_dynamo_out
+from otel_gpu._core import active, context, past
+from otel_gpu._core.active import ActiveSpan
+from otel_gpu._core.spec import Spec
+from otel_gpu._instrumentation.base import (
+    INSTRUMENT,
+    RUN,
+    Instrumentation,
+    intercept,
+    requested,
+    when_imported,
+)
+from otel_gpu._instrumentation.torch import common, scalars
+from otel_gpu._instrumentation.torch.autosteps import finder
+from otel_gpu._instrumentation.torch.thread_state import thread
+from otel_gpu._model import names
+from otel_gpu._training import launch, steps
+from otel_gpu._util.clock import monotonic_ns
+from otel_gpu._util.log import own_failure
+from otel_gpu._util.patching import Args, Function, Kwargs, Patches, is_wrapped
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+#: Those that `instrument` was asked for, by id.
+chosen: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+#: Those whose last step was given a closure that ran no backward pass, as under Lightning's manual optimization.
+_with_idle_closure: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+
+class _Update:
+    """One call of `step`. A closure's forward and backward are not the optimizer's time, so where there is one,
+    the span opens when the first backward pass has ended."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._span: ActiveSpan | None = None
+        self._awaits_backward = self._ended = False
+
+    def begin(self, args: Args, kwargs: Kwargs) -> None:
+        self._began_ns, self._around = monotonic_ns(), active.current()
+        if any(map(callable, (*args, *kwargs.values()))):
+            thread.after_backward = self._after_backward
+            self._awaits_backward = _with_idle_closure.get(id(self._optimizer)) is None
+            _with_idle_closure[id(self._optimizer)] = self._optimizer
+        if not self._awaits_backward:
+            self._open()
+
+    def _after_backward(self) -> None:
+        _with_idle_closure.pop(id(self._optimizer), None)
+        if self._span is None:
+            self._open()
+
+    def _open(self) -> None:
+        try:
+            self._note_step()
+            parent = common.choose_parent()
+            if self._awaits_backward:  # a block inside the closure may be open now
+                around = self._around or steps.enclosing()
+                parent = None if around is None else around.as_parent()
+            span = self._span = ActiveSpan(
+                Spec(None, context=parent, role=names.OPTIMIZER_ROLE), names.OPTIMIZER_SPAN
+            )
+            if active.is_wanted(span.spec):
+                span.open()
+        except Exception:
+            own_failure()
+
+    def _note_step(self) -> None:
+        finder.before_update()
+        if (step := steps.current()) is not None:
+            scalars.note_learning_rate(step, self._optimizer)
+
+    def end(self, error: BaseException | None) -> None:
+        """It can be repeated."""
+        if self._span is not None:
+            self._span.leave(error)
+        try:
+            if error is not None:
+                finder.after_failure(error)
+            elif not self._ended:
+                self._ended = True
+                if self._span is None:
+                    self._export_whole_call()
+                finder.after_update(self._optimizer)
+        except Exception:
+            own_failure()
+
+    def _export_whole_call(self) -> None:
+        """No backward pass came. This once, the span has the host's time alone."""
+        self._note_step()
+        if active.is_wanted(Spec(None)):
+            parent = active.current() or steps.current()
+            span = past.describe(names.OPTIMIZER_SPAN, names.OPTIMIZER_ROLE, self._began_ns, monotonic_ns())
+            past.export(span, parent.handle if parent else trace.get_current_span(context.read()))
+
+
+def _is_traced(optimizer: Optimizer) -> bool:
+    # A step inside another is a base class's, or that of an optimizer that the outer one wraps.
+    wanted = not thread.in_optimizer and (RUN in requested or id(optimizer) in chosen)
+    return wanted and not torch_names.is_tracing()
+
+
+def _step(bound: weakref.ref[Optimizer] | None, original: Function, args: Args, kwargs: Kwargs) -> object:
+    optimizer = bound() if bound is not None else args[0] if args else None
+    if optimizer is None or not _is_traced(optimizer):
+        return original(*args, **kwargs)
+    update = _Update(optimizer)
+    try:
+        thread.in_optimizer = True
+        update.begin(args[1:] if bound is None else args, kwargs)
+        result = original(*args, **kwargs)
+        thread.in_optimizer, thread.after_backward = False, None
+        update.end(None)
+    except BaseException as error:
+        thread.in_optimizer, thread.after_backward = False, None
+        update.end(error)
+        raise
+    return result
+
+
+def _with_subclasses(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
+        yield from _with_subclasses(subclass)
+
+
+class Optimizers(Instrumentation):
+    name = "optimizers"
+    summary = "wraps Optimizer.__init__, and step of each optimizer in use"
+    entries = (INSTRUMENT, RUN)
+
+    def install(self, patches: Patches) -> None:
+        when_imported(patches, "torch", functools.partial(self._patch, patches))
+
+    def _patch(self, patches: Patches, torch: ModuleType) -> None:
+        keep_dynamo_out(_step, and_callees=False)
+        keep_dynamo_out(_is_traced, _Update.__init__, _Update.begin, _Update.end)
+        for name in ("__init__", "__setstate__"):  # an optimizer that is unpickled is not initialized
+            intercept(patches, torch.optim.Optimizer, name, self._made)
+        for optimizer in list(chosen.values()):
+            self.trace(optimizer)
+        # The level has risen in the middle of a run. torch marks the classes that have been used.
+        used = {kind for kind in _with_subclasses(torch.optim.Optimizer) if hasattr(kind.step, "hooked")}  # type: ignore[attr-defined]
+        if used and RUN in requested:
+            for each in gc.get_referrers(*used):
+                if type(each) in used:
+                    self._found(each)
+
+    def _made(self, original: Function, args: Args, kwargs: Kwargs) -> object:
+        result = original(*args, **kwargs)
+        try:
+            if RUN in requested:
+                self._found(args[0])
+        except Exception:
+            own_failure()
+        return result
+
+    def _found(self, optimizer: Optimizer) -> None:
+        self.trace(optimizer)
+        finder.optimizer_made(optimizer)
+
+    def trace(self, optimizer: Optimizer) -> None:
+        if (patches := self.patches) is None:
+            return
+        if not is_wrapped(type(optimizer).step):
+            intercept(patches, type(optimizer), "step", functools.partial(_step, None), compiles=True)
+        if "step" in vars(optimizer):  # a scheduler's, which calls the class's as it was then
+            around = functools.partial(_step, weakref.ref(optimizer))
+            intercept(patches, optimizer, "step", around, compiles=True)
+        launch.ask()
+
+
+optimizers = Optimizers()

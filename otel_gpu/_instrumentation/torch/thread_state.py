@@ -1,0 +1,38 @@
+"""What the hooks know about each thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Literal
+
+
+class Role:
+    """What other threads may ask about a thread."""
+
+    #: It has called a model or opened a step, so it is a loop of its own and feeds no other.
+    runs_models = False
+
+
+class _Thread(threading.local):
+    #: Set inside a module's call. Inside a hidden one, not even `instrument`'s modules get spans.
+    in_module: Literal["traced", "hidden"] | None = None
+    in_optimizer = False
+    #: While an optimizer's step runs a closure: called when a backward pass has ended.
+    after_backward: Callable[[], None] | None = None
+    fetching = False
+
+    def __init__(self) -> None:
+        self.role = Role()
+        # Locks serve as counters: `with` enters and leaves them in C, where no signal handler can come between.
+        self.takeover = threading.RLock()
+        self.quiet = threading.RLock()
+
+
+thread = _Thread()
+
+
+def is_inside(block: AbstractContextManager[object]) -> bool:
+    """For `thread.takeover` and `thread.quiet`."""
+    return bool(block._is_owned())  # type: ignore[attr-defined]
