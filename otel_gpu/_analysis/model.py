@@ -36,6 +36,7 @@ class Span(NamedTuple):
     events: tuple[Event, ...] = ()
     message: str = ""  # the error's
     kind: int = 0  # OTLP's number: 1 internal, 2 server, 3 client, 4 producer, 5 consumer
+    role: str = ""  # one of the roles in `names`, or "" for a span of the user's
 
     @property
     def host_ms(self) -> float:
@@ -51,7 +52,7 @@ class Span(NamedTuple):
 
     @property
     def is_stall(self) -> bool:
-        return self.name == names.STALL_SPAN
+        return self.role == names.STALL_ROLE
 
     @property
     def is_unfinished(self) -> bool:

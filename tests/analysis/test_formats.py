@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import SpanKind
 
 from otel_gpu._analysis.readers import sources
+from otel_gpu._analysis.readers.spans import from_sdk
 from tests.analysis.samples import attributes, cli, report, request, span, write
 
 ROOT = span("serve", 0, 30, trace="fbff" * 8, spanId="fbefbe" * 2 + "ffff", gpu=25.0, rank=0, kind=2)
@@ -138,3 +139,63 @@ def test_the_sdks_own_printing_has_no_scope_to_go_by(tmp_path):
             (one := tracer.start_span(name, kind=kind, attributes=values)).end()
             print(one.to_json(), file=file)
     assert [(one.name, one.ours) for one in read(log)] == [(name, name == "load") for name, _, _ in made]
+
+
+# A span's name and attributes, and its role in release 0.1.
+OLD_ROLES = [
+    ("anything", {"training.step": 0}, "step"),
+    ("dataloader", {}, "data"),
+    ("prefetch", {}, "prefetch"),
+    ("forward", {}, "forward"),
+    ("forward Linear", {}, "forward"),
+    ("recompute Linear", {}, "forward"),
+    ("forward [cuda:0]", {"otel_gpu.timeline": True}, ""),
+    ("forwarding", {}, ""),
+    ("backward", {}, "backward"),
+    ("optimizer.step", {}, "optimizer"),
+    ("gradient_wait", {}, "wait"),
+    ("collective_wait", {"distributed.operation": "all_reduce"}, "wait"),
+    ("all_reduce", {"distributed.operation": "all_reduce"}, "collective"),
+    ("compile", {}, "compile"),
+    ("gc", {}, "gc"),
+    ("checkpoint.save", {}, "save"),
+    ("checkpoint.load", {}, "load"),
+    ("evaluation", {}, "evaluation"),
+    ("otel_gpu.stall", {}, "stall"),
+    ("otel_gpu.stopped", {}, "stopped"),
+    ("otel_gpu.hardware_error", {}, "hardware_error"),
+]
+
+
+@pytest.mark.parametrize("form", ["otlp", "jaeger", "console", "sdk"])
+@pytest.mark.parametrize(
+    ("version", "is_old"),
+    [(None, True), ("0.1.0", True), ("0.2.0.dev1", False), ("0.10", False), ("1.0.0", False)],
+)
+def test_a_role_is_the_attribute_and_is_inferred_only_for_release_0_1(form, version, is_old, tmp_path):
+    def role(name, values):
+        if form == "otlp":
+            document = request([span(name, more=values)])
+            document["resourceSpans"][0]["scopeSpans"][0]["scope"]["version"] = version
+        elif form == "jaeger":
+            tags = values | {"otel.scope.name": "otel_gpu", "otel.scope.version": version}
+            one = {"traceID": "a", "spanID": "b", "operationName": name, "startTime": 1, "duration": 1}
+            one["tags"] = [{"key": key, "value": value} for key, value in tags.items()]
+            document = {"data": [{"spans": [one]}]}
+        else:
+            (one := tracer.start_span(name, attributes=values)).end()
+            if form == "sdk":
+                return from_sdk(one).role
+            document = json.loads(one.to_json())
+            document["instrumentation_scope"] = {"name": "otel_gpu", "version": version}
+        return read(write(tmp_path / "a.json", document))[0].role
+
+    tracer = TracerProvider(shutdown_on_exit=False).get_tracer("otel_gpu", version)
+    assert role("compile", {"otel_gpu.role": "data"}) == "data"
+    for name, values, old_role in OLD_ROLES:
+        assert role(name, values) == (old_role if is_old else ""), name
+
+
+def test_another_instrumentations_span_has_no_role(tmp_path):
+    path = write(tmp_path / "a.jsonl", request([span("gc")]), request([span("gc")], scope="flask"))
+    assert [one.role for one in read(path)] == ["gc", ""]

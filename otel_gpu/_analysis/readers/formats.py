@@ -113,28 +113,27 @@ class Document:
 
     def _scope(self, process: Process) -> Iterator[Span]:
         json = self._json
-        ours = None
-        early: list[Span] = []
+        scope = None
+        early: list[Any] = []
         for key in json.fields():
             if key == "spans":
                 for _ in json.items():
-                    raw = json.value()
-                    try:
-                        span = spans.from_otlp(raw, process, bool(ours))
-                    except spans.ODD as error:
-                        self._note_odd(raw, error)
-                        continue
-                    if ours is None:
-                        early.append(span)
+                    if scope is None:
+                        early.append(json.value())
                     else:
-                        yield span
-            elif key in _SCOPE:
-                scope = json.value()
-                ours = isinstance(scope, dict) and spans.is_our_scope(scope.get("name"))
-            else:
+                        yield from self._span(json.value(), process, scope)
+            elif key in _SCOPE and isinstance(raw := json.value(), dict):
+                scope = spans.scope_of(raw.get("name"), raw.get("version"))
+            elif key not in _SCOPE:
                 json.value()
-        for span in early:
-            yield span._replace(ours=True) if ours else span
+        for raw in early:
+            yield from self._span(raw, process, scope or spans.Scope())
+
+    def _span(self, raw: Any, process: Process, scope: spans.Scope) -> Iterator[Span]:
+        try:
+            yield spans.from_otlp(raw, process, scope)
+        except spans.ODD as error:
+            self._note_odd(raw, error)
 
     def _checked(self, convert: Callable[[Any], T], raw: Any) -> T | None:
         try:

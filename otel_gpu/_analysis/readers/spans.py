@@ -6,11 +6,13 @@ An odd span raises one of `ODD`.
 from __future__ import annotations
 
 import base64
+import re
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_gpu._analysis.model import Event, Process, Span, amount
+from otel_gpu._analysis.readers.roles import inferred_role
 from otel_gpu._model import names
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ ODD = (KeyError, ValueError, ArithmeticError, TypeError, AttributeError)
 # For spans whose instrumentation scope was lost on the way.
 _OUR_KEYS = frozenset(
     {names.GPU_ELAPSED_MS, names.GPU_UNMEASURED, names.MEMORY_PEAK, names.RANK, names.STEP}
-    | {names.TIMELINE, names.STALLED_SPAN}
+    | {names.TIMELINE, names.STALLED_SPAN, names.ROLE}
 )
 _OTHERS_PREFIXES = ("asgi.", "db.", "http.", "messaging.", "rpc.")
 _KINDS = {"internal": 1, "server": 2, "client": 3, "producer": 4, "consumer": 5}
@@ -30,7 +32,21 @@ _ERROR_CODES = (2, "2", "STATUS_CODE_ERROR")
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
-def from_otlp(raw: Any, process: Process, ours: bool) -> Span:
+class Scope(NamedTuple):
+    """What a span's instrumentation scope says about it."""
+
+    ours: bool = False
+    writes_roles: bool = False
+
+
+def scope_of(name: object, version: object) -> Scope:
+    if not isinstance(name, str) or name.partition(".")[0] not in (names.SCOPE, "otel-gpu"):
+        return Scope()
+    release = re.match(r"(\d{1,9})\.(\d{1,9})", str(version))
+    return Scope(True, release is not None and (int(release[1]), int(release[2])) >= (0, 2))
+
+
+def from_otlp(raw: Any, process: Process, scope: Scope) -> Span:
     """Takes every spelling of protobuf's JSON mapping, besides OTLP's own."""
     status = raw.get("status") or {}
     events = raw.get("events")
@@ -43,7 +59,7 @@ def from_otlp(raw: Any, process: Process, ours: bool) -> Span:
         _integer(raw.get("start_time_unix_nano") or raw["startTimeUnixNano"], "time"),
         _integer(raw.get("end_time_unix_nano") or raw["endTimeUnixNano"], "time"),
         status.get("code") in _ERROR_CODES,
-        ours,
+        scope,
         otlp_attributes(raw),
         process,
         tuple((str(event.get("name") or ""), otlp_attributes(event)) for event in events) if events else (),
@@ -108,7 +124,9 @@ def from_jaeger(raw: Any) -> Span:
         start,
         start + _integer(raw["duration"], "time") * 1000,
         tags.get("error") is True or tags.get("otel.status_code") == "ERROR",
-        is_our_scope(tags.get("otel.scope.name") or tags.get("otel.library.name")),
+        scope_of(
+            *(tags.get(f"otel.scope.{key}") or tags.get(f"otel.library.{key}") for key in ("name", "version"))
+        ),
         tags,
         Process(),
         tuple((str(log.pop("event", "")), log) for log in logs),
@@ -130,10 +148,10 @@ def from_console(raw: Any) -> Span:
     attributes = dict(raw.get("attributes") or {})
     status = raw.get("status") or {}
     kind = str(raw.get("kind")).removeprefix("SpanKind.")
-    if scope := raw.get("instrumentation_scope"):
-        ours = is_our_scope(scope.get("name"))
+    if printed := raw.get("instrumentation_scope"):
+        scope = scope_of(printed.get("name"), printed.get("version"))
     else:  # the SDK prints no scope, and a span of ours with `gpu=False` may have no attribute
-        ours = kind == "INTERNAL" and not any(key.startswith(_OTHERS_PREFIXES) for key in attributes)
+        scope = Scope(kind == "INTERNAL" and not any(key.startswith(_OTHERS_PREFIXES) for key in attributes))
     return _span(
         _hex_id(raw["context"]["trace_id"], 32),
         _hex_id(raw["context"]["span_id"], 16),
@@ -142,7 +160,7 @@ def from_console(raw: Any) -> Span:
         _nanoseconds(raw["start_time"]),
         _nanoseconds(raw["end_time"]),
         status.get("status_code") == "ERROR",
-        ours,
+        scope,
         attributes,
         process_of((raw.get("resource") or {}).get("attributes") or {}),
         tuple((str(event["name"]), dict(event.get("attributes") or {})) for event in raw.get("events") or ()),
@@ -153,6 +171,7 @@ def from_console(raw: Any) -> Span:
 
 def from_sdk(span: ReadableSpan) -> Span:
     assert span.context is not None
+    scope = span.instrumentation_scope
     return _span(
         span.context.trace_id,
         span.context.span_id,
@@ -161,7 +180,7 @@ def from_sdk(span: ReadableSpan) -> Span:
         span.start_time or 0,
         span.end_time or 0,
         not span.status.is_ok,
-        is_our_scope(span.instrumentation_scope and span.instrumentation_scope.name),
+        scope_of(scope.name, scope.version) if scope else Scope(),
         dict(span.attributes or {}),
         process_of(span.resource.attributes),
         tuple((event.name, dict(event.attributes or {})) for event in span.events),
@@ -172,10 +191,6 @@ def from_sdk(span: ReadableSpan) -> Span:
 
 def _nanoseconds(text: str) -> int:
     return (datetime.fromisoformat(text.replace("Z", "+00:00")) - _EPOCH) // timedelta(microseconds=1) * 1000
-
-
-def is_our_scope(name: object) -> bool:
-    return isinstance(name, str) and name.partition(".")[0] in (names.SCOPE, "otel-gpu")
 
 
 def process_of(resource: Any) -> Process:
@@ -191,7 +206,7 @@ def _span(
     start: int,
     end: int,
     failed: bool,
-    ours: bool,
+    scope: Scope,
     attributes: dict[str, Any],
     process: Process,
     events: tuple[Event, ...],
@@ -205,6 +220,9 @@ def _span(
     rank = attributes.get(names.RANK)
     if rank is not None and not (type(rank) is int and 0 <= rank < 2**63):
         rank = None if (number := amount(rank)) is None else int(number)
+    ours = scope.ours or not _OUR_KEYS.isdisjoint(attributes)
+    if type(role := attributes.get(names.ROLE)) is not str:
+        role = inferred_role(name, attributes) if ours and not scope.writes_roles else ""
     fields = (
         trace_id.to_bytes(16, "big").hex(),
         span_id,
@@ -213,7 +231,7 @@ def _span(
         start,
         end,
         failed,
-        ours or not _OUR_KEYS.isdisjoint(attributes),
+        ours,
         rank,
         amount(attributes.get(names.GPU_ELAPSED_MS)),
         attributes,
@@ -221,6 +239,7 @@ def _span(
         events,
         _message(events, description) if failed else "",
         kind if type(kind) is int else _KINDS.get(str(kind).lower().removeprefix("span_kind_"), 0),
+        role,
     )
     return tuple.__new__(Span, fields)  # in a third of the time of Span(...)
 
