@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from otel_gpu._analysis.readers import files, jsonstream
+from otel_gpu._analysis.readers import documents, files
 from tests.analysis.samples import cli, lines, request, rows, span, write
 
 
@@ -107,7 +107,7 @@ def test_endless_input_is_refused_at_the_limit(start, filling):
 
         def read(self, size):
             self.given += size
-            assert self.given < 2 * jsonstream.MAX_VALUE_CHARACTERS
+            assert self.given < 2 * documents.MAX_VALUE_CHARACTERS
             return (start if self.given == size else b"").ljust(size, filling)
 
     with pytest.raises(files.TraceError, match=r"f, line 1: .* more than 16 MiB"):

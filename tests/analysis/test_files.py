@@ -12,7 +12,6 @@ import zipfile
 import pytest
 
 from otel_gpu._analysis.readers import files, progress
-from otel_gpu._analysis.readers.jsonstream import JsonStream
 from otel_gpu._cli import main
 from tests.analysis.samples import MIB, cli, lines, report, request, rows, span, write
 
@@ -47,6 +46,10 @@ SPELLINGS = {
     "blank lines": "\n \n" + TEXT.replace("\n", "\n\n\t\n"),
     "bom on every line": "".join("\ufeff" + line for line in TEXT.splitlines(keepends=True)),
     "utf-16": TEXT.encode("utf-16"),
+    "utf-16 with no mark": TEXT.encode("utf-16-be"),
+    "no indentation": json.dumps(ONE_DOCUMENT, indent=0),
+    "an array with an item on each line": "[\n" + ",\n".join(map(json.dumps, REQUESTS)) + "\n]",
+    "unknown fields": TEXT.replace('"kind"', '"newField": [{}], "kind"'),
     "gzip": gzip.compress(TEXT.encode()),
     "joined gzip": b"".join(gzip.compress(lines(one).encode()) for one in REQUESTS),
     "zeros after a crash": TEXT + "\0" * 100,
@@ -86,16 +89,11 @@ def test_every_spelling_gives_the_same_report_and_waterfall(spelling, saved, exp
     assert cli("show", path) == cli("show", saved(TEXT, "plain.jsonl"))
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_the_parser_does_not_care_where_a_chunk_ends(size):
-    document = {"a\u00e9\\": [1.5e-7, -12345, True, None, 'x"\U0001f600'], "b": {"c": []}, "d": 1234567890}
-    text = json.dumps(document, indent=1)
-    stream = JsonStream(text[at : at + size] for at in range(0, len(text), size))
-    found = {
-        key: [stream.value() for _ in stream.items()] if stream.peek() == "[" else stream.value()
-        for key in stream.fields()
-    }
-    assert (found, stream.peek(), stream.line) == (document, "", text.count("\n") + 1)
+@pytest.mark.parametrize("size", [5, 7, 64])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_it_does_not_matter_where_a_chunk_ends(spelling, size, saved, expected, monkeypatch):
+    monkeypatch.setattr(files, "_CHUNK_BYTES", size)
+    assert cli("report", "--json", saved(SPELLINGS[spelling])) == (0, expected, "")
 
 
 def test_a_last_line_is_skipped_whole_wherever_it_was_cut():
@@ -106,13 +104,6 @@ def test_a_last_line_is_skipped_whole_wherever_it_was_cut():
             stream = io.BytesIO(TEXT.encode() + last[:length] + ending)
             spans = list(files.read_stream(stream, "f", warnings.append, lambda count: None))
             assert (len(spans), warnings) == (4, ["f: skipped line 3, which is cut off"]), last[:length]
-
-
-def test_a_huge_line_that_is_cut_off_says_how_much_was_kept(saved, monkeypatch):
-    monkeypatch.setattr(files, "_HELD_SPANS", 3)
-    status, out, err = cli("report", saved(json.dumps(ONE_DOCUMENT)[:-5]))
-    assert (status, out.split()[0]) == (0, "3")
-    assert "all but the first 3 spans of line 1" in err
 
 
 def test_gzip_that_a_kill_cut_off_gives_what_it_has(saved, expected):

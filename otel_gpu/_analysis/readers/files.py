@@ -9,25 +9,19 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from otel_gpu._analysis.model import Span, TraceError
-from otel_gpu._analysis.readers import jsonstream
-from otel_gpu._analysis.readers.formats import DOCUMENT_START, Document
-from otel_gpu._analysis.readers.jsonstream import CutOff, JsonStream, Malformed, TooLong
+from otel_gpu._analysis.readers.documents import TooLong, read_text
 from otel_gpu._analysis.readers.skipped import Skipped
 
 Warn = Callable[[str], None]
 
 _CHUNK_BYTES = 1 << 18
-# A document's spans are held back until it ends, up to this many, so that a damaged line is dropped whole.
-_HELD_SPANS = 20_000
 _TRACE_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_OBJECT_START = re.compile(r'\{\s*(?:["{\0]|\Z)')
-_INDENTED_START = re.compile(r".\r?\n[ \t]")
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive; unpack it first",
     rb".{257}ustar[\0 ]": "a tar archive; unpack it first",
@@ -86,33 +80,33 @@ def read_stream(
         strict: Whether input of another kind altogether, or past the limit, is an error or a warning.
         on_damage: Is told of each damaged line at once, and may raise.
     """
-    json = JsonStream(_decoded(_unzipped(_Counted(stream, advance), name, warn), name))
+    chunks = _unzipped(_Counted(stream, advance), name, warn)
+    first = next(chunks, b"")
+    for signature, cause in _OTHER_FORMATS.items():
+        if re.match(signature, first, re.DOTALL):
+            raise TraceError(f"{name}: {cause}")
+    # Zeros in a row are damage, not UTF-32. A byte that is not text becomes \xNN, which JSON allows nowhere.
+    encoding = json.detect_encoding(first[:4].replace(b"\0\0", b""))
+    text = codecs.iterdecode(chain([first], chunks), encoding, "backslashreplace")
     skipped = Skipped()
     refusal = ""
     total = 0
 
-    def damaged(line: int, description: str) -> None:
+    def damaged(description: str) -> None:
         if on_damage:
             on_damage(f"{name}: {description}")
-        skipped.damage(line, description)
+        skipped.damage(description)
 
-    is_empty = not json.peek()
     try:
-        while character := json.peek():
-            line, start = json.line, json.mark()
-            if character != "\0":
-                total += yield from _next_document(json, start, skipped, damaged)
-                continue
-            json.skip_zeros()
-            if json.peek() or not total:  # those at the end are space that a crash left unwritten
-                damaged(line, f"a run of zeros on line {line}")
-    except TooLong:
-        limit = jsonstream.MAX_VALUE_CHARACTERS >> 20
-        refusal = f"{name}, line {line}: one value, or zeros or other data, of more than {limit} MiB"
+        for span in read_text(text, skipped, damaged):
+            total += 1
+            yield span
+    except TooLong as error:
+        refusal = f"{name}, line {skipped.line}: {error}"
     except RecursionError:
-        refusal = f"{name}, line {json.line}: the JSON is nested too deeply"
+        refusal = f"{name}, line {skipped.line}: the JSON is nested too deeply"
     warnings = list(skipped.warnings())
-    if not (total or warnings or refusal or is_empty or strict):
+    if not (total or warnings or refusal or strict) and first.strip():
         warnings = ["no spans"]
     for warning in warnings:
         warn(f"{name}: {warning}")
@@ -122,42 +116,6 @@ def read_stream(
         if strict:
             raise TraceError(refusal)
         warn(f"{refusal}; skipped the rest of the file")
-
-
-def _next_document(
-    json: JsonStream, start: str, skipped: Skipped, damaged: Callable[[int, str], None]
-) -> Generator[Span, None, int]:
-    """Reads the document that begins with `start`, or skips to the next one. It returns the spans' number."""
-    line = json.line
-    document = Document(json)
-    held: list[Span] = []
-    released = 0
-    try:
-        if start[0] not in "{[":
-            raise Malformed
-        for span in document.spans():
-            held.append(span)
-            if len(held) == _HELD_SPANS:
-                released += len(held)
-                yield from held
-                held.clear()
-    except Malformed as error:
-        what = f"line {line}"
-        if _INDENTED_START.match(start):
-            what = f"the JSON that starts on {what}"
-        if released:
-            what = f"all but the first {released:,} spans of {what}"
-        if held or released or _OBJECT_START.match(start):
-            state = "cut off" if isinstance(error, CutOff) else f"damaged ({error})"
-            damaged(line, f"{what}, which is {state}")
-            json.skip_to(DOCUMENT_START)
-        else:
-            json.skip_to(DOCUMENT_START)
-            skipped.text(line, max(1, json.line - line), start.splitlines()[0][:40])
-        return released
-    yield from held
-    skipped.rest_of(document)
-    return released + len(held)
 
 
 class _Counted(io.RawIOBase):
@@ -184,21 +142,3 @@ def _unzipped(raw: _Counted, name: str, warn: Warn) -> Iterator[bytes]:
         warn(f"{name}: the gzip data is cut off, so spans may be missing")
     except (gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(f"{name}: damaged gzip data: {error}") from None
-
-
-def _decoded(chunks: Iterator[bytes], name: str) -> Iterator[str]:
-    decoder = None
-    for chunk in chunks:
-        if decoder is None:
-            for signature, cause in _OTHER_FORMATS.items():
-                if re.match(signature, chunk, re.DOTALL):
-                    raise TraceError(f"{name}: {cause}")
-            # PowerShell's `>` writes UTF-16.
-            encoding = json.detect_encoding(chunk) if chunk[:4].strip(b"\0") else "utf-8"
-            decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-        try:
-            text = decoder.decode(chunk)
-        except UnicodeDecodeError as error:
-            near = error.object[max(0, error.start - 15) : error.end + 15]
-            raise TraceError(f"{name}: not {error.encoding.upper()} text, near {near!r}") from None
-        yield text if text.isascii() else _ESCAPED_BYTE.sub(jsonstream.UNDECODABLE, text)

@@ -3,28 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.readers import spans
-from otel_gpu._analysis.readers.jsonstream import JsonStream, Malformed
+from otel_gpu._analysis.readers.skipped import UNKNOWN, Skipped
 
-T = TypeVar("T")
-
-UNKNOWN = "JSON that holds no traces"
 _RESOURCES = ("resourceSpans", "resource_spans", "batches")  # the last is Tempo's
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
-_SCOPE = ("scope", "instrumentationLibrary", "instrumentation_library")
 _WRAPPERS = ("result", "data", "trace")  # of Jaeger's v3 API, of its UI, and of Tempo's v2 API
-_CONSOLE_FIELDS = {"name", "context", "kind", "parent_id", "start_time", "end_time", "status", "attributes"}
-_CONSOLE_FIELDS |= {"events", "resource", "instrumentation_scope"}
-_OTHER_SIGNALS = {
-    key: signal
-    for signal in ("metrics", "logs", "profiles")
-    for key in (f"resource{signal.title()}", f"resource_{signal}")
-}
+_OTHER_SIGNAL = re.compile("resource_?(metrics|logs|profiles)", re.IGNORECASE)
 
 # Where reading goes on after damage: a brace that starts a line, a known document, or a span as the console
 # exporter prints it. JSON escapes quotes and line breaks, so no string can hold these.
@@ -33,124 +22,55 @@ DOCUMENT_START = re.compile(
 )
 
 
-class Document:
-    """Consumes one document of a stream, and counts what it holds besides sound spans."""
-
-    def __init__(self, json: JsonStream) -> None:
-        self._json = json
-        self.other_records: Counter[str] = Counter()
-        self.odd_records = 0
-        self.first_oddity = ""
-
-    def spans(self) -> Iterator[Span]:
-        if self._json.peek() == "[":
-            for _ in self._json.items():
-                yield from self.spans()
-        elif self._json.peek() == "{":
-            yield from self._object()
-        else:
-            self._json.value()
-            self.other_records[UNKNOWN] += 1
-
-    def _object(self) -> Iterator[Span]:
-        json = self._json
-        known = False
-        key = None
-        jaeger_spans: list[Any] = []  # Jaeger's UI lists a trace's processes after its spans
-        kept: dict[str, Any] = {}
-        for key in json.fields():
-            if key in _RESOURCES and (key != "batches" or json.peek() == "["):
-                known = True
-                for _ in json.items():
-                    yield from self._resource()
-            elif key in _WRAPPERS and json.peek() in "{[":
-                known = True
-                yield from self.spans()
-            elif key == "spans" and json.peek() == "[":
-                for _ in json.items():
-                    if isinstance(raw := json.value(), dict) and "operationName" in raw:
-                        jaeger_spans.append((self._checked(spans.from_jaeger, raw), raw.get("processID")))
-            else:
-                value = json.value()
-                if key == "error" and isinstance(value, dict) and "httpCode" in value:
-                    raise Malformed(f"Jaeger answered with an error: {value.get('message')}")
-                if key in _OTHER_SIGNALS:
-                    known = True
-                    self.other_records[_OTHER_SIGNALS[key]] += 1
-                elif key in _CONSOLE_FIELDS or key == "processes":
-                    kept[key] = value
-        if jaeger_spans:
-            by_id = self._checked(_jaeger_processes, kept.get("processes")) or {}
-            for span, process_id in jaeger_spans:
-                if span:
-                    yield span._replace(process=by_id.get(str(process_id), Process()))
-        elif "context" in kept and "start_time" in kept:
-            if span := self._checked(spans.from_console, kept):
-                yield span
-        elif key is not None and not known:  # protobuf prints a request with no spans as {}
-            self.other_records[UNKNOWN] += 1
-
-    def _resource(self) -> Iterator[Span]:
-        json = self._json
-        if json.peek() not in "{n":  # such as a program's own {"batches": [1, 2]}
-            yield from self.spans()
-            return
-        process = None
-        early: list[Span] = []  # JSON's keys have no order, so the resource may follow its spans
-        for key in json.fields():
-            if key == "resource":
-                process = spans.process_of(self._checked(spans.otlp_attributes, json.value() or {}) or {})
-            elif key in _SCOPES:
-                for _ in json.items():
-                    if process is None:
-                        early.extend(self._scope(Process()))
-                    else:
-                        yield from self._scope(process)
-            else:
-                json.value()
-        for span in early:
-            yield span._replace(process=process or Process())
-
-    def _scope(self, process: Process) -> Iterator[Span]:
-        json = self._json
-        scope = None
-        early: list[Any] = []
-        for key in json.fields():
-            if key == "spans":
-                for _ in json.items():
-                    if scope is None:
-                        early.append(json.value())
-                    else:
-                        yield from self._span(json.value(), process, scope)
-            elif key in _SCOPE and isinstance(raw := json.value(), dict):
-                scope = spans.scope_of(raw.get("name"), raw.get("version"))
-            elif key not in _SCOPE:
-                json.value()
-        for raw in early:
-            yield from self._span(raw, process, scope or spans.Scope())
-
-    def _span(self, raw: Any, process: Process, scope: spans.Scope) -> Iterator[Span]:
-        try:
-            yield spans.from_otlp(raw, process, scope)
-        except spans.ODD as error:
-            self._note_odd(raw, error)
-
-    def _checked(self, convert: Callable[[Any], T], raw: Any) -> T | None:
-        try:
-            return convert(raw)
-        except spans.ODD as error:
-            self._note_odd(raw, error)
-            return None
-
-    def _note_odd(self, raw: object, error: Exception) -> None:
-        self.odd_records += 1
-        if self.first_oddity:
-            return
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        if isinstance(error, TypeError | AttributeError):
-            cause = "a field has the wrong type"
-        self.first_oddity = f"line {self._json.line}: {cause} in {raw!r:.120}"
+def spans_in(raw: Any, skipped: Skipped) -> Iterator[Span | None]:
+    """Gives None for an odd span, and raises ValueError if the document as a whole is unsound."""
+    if isinstance(raw, list):
+        for item in raw:
+            yield from spans_in(item, skipped)
+    elif not isinstance(raw, dict):
+        skipped.records[UNKNOWN] += 1
+    elif isinstance(error := raw.get("error"), dict) and "httpCode" in error:
+        raise ValueError(f"Jaeger answered with an error: {error.get('message')}")
+    elif raw.keys() & _RESOURCES[:2] or _has_list_of(raw, "batches", "resource", *_SCOPES):
+        for resource in _objects(raw, _RESOURCES):
+            yield from _otlp_spans(resource, skipped)
+    elif _has_list_of(raw, "spans", "operationName"):
+        processes = skipped.unless_odd(spans.jaeger_processes, raw.get("processes")) or {}
+        yield from (skipped.unless_odd(spans.from_jaeger, one, processes) for one in raw["spans"])
+    elif "context" in raw and "start_time" in raw:
+        yield skipped.unless_odd(spans.from_console, raw)
+    elif wrapped := [raw[key] for key in _WRAPPERS if isinstance(raw.get(key), dict | list)]:
+        yield from spans_in(wrapped, skipped)
+    elif raw:  # protobuf prints a request with no spans as {}
+        signals = (found[1].lower() for found in map(_OTHER_SIGNAL.fullmatch, raw) if found)
+        skipped.records[next(signals, UNKNOWN)] += 1
 
 
-def _jaeger_processes(raw: Any) -> dict[str, Process]:
-    return {key: spans.jaeger_process(process) for key, process in (raw or {}).items()}
+def _otlp_spans(resource: dict[str, Any], skipped: Skipped) -> Iterator[Span | None]:
+    process = skipped.unless_odd(spans.otlp_process, resource.get("resource")) or Process()
+    for group in _objects(resource, _SCOPES):
+        named = (
+            group.get("scope") or group.get("instrumentationLibrary") or group.get("instrumentation_library")
+        )
+        scope = spans.scope_of(named if isinstance(named, dict) else {})
+        for raw in _list(group.get("spans")):
+            yield skipped.unless_odd(spans.from_otlp, raw, process, scope)
+
+
+def _has_list_of(raw: dict[str, Any], key: str, *fields: str) -> bool:
+    """Whether `key` lists an object with one of the fields. A program's own JSON may use the same key."""
+    items = raw.get(key)
+    return isinstance(items, list) and any(isinstance(one, dict) and one.keys() & fields for one in items)
+
+
+def _objects(raw: dict[str, Any], keys: tuple[str, ...]) -> list[dict[str, Any]]:
+    found = [one for key in keys for one in _list(raw.get(key)) if one is not None]
+    if not all(isinstance(one, dict) for one in found):
+        raise ValueError("expecting '{' for a resource or a scope")
+    return found
+
+
+def _list(raw: Any) -> list[Any]:
+    if not isinstance(raw, list | None):  # Go writes an empty list as null
+        raise ValueError(f"expecting '[' at {raw!r:.30}")
+    return raw or []

@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from otel_gpu._analysis.readers.formats import UNKNOWN, Document
 from otel_gpu._util.text import counted
+
+T = TypeVar("T")
+
+UNKNOWN = "JSON that holds no traces"
 
 
 class Skipped:
     def __init__(self) -> None:
+        self.line = 1  # where the document that is being read starts
+        self.records: Counter[str] = Counter()  # those that are not traces, by what they are
         self._damaged = self._last_damaged_line = self._text_lines = self._odd = 0
         self._first_damage = self._first_text = self._first_oddity = ""
-        self._records: Counter[str] = Counter()
 
-    def damage(self, line: int, description: str) -> None:
-        self._damaged += line != self._last_damaged_line
-        self._last_damaged_line = line
+    def damage(self, description: str) -> None:
+        self._damaged += self.line != self._last_damaged_line
+        self._last_damaged_line = self.line
         self._first_damage = self._first_damage or description
 
-    def text(self, line: int, count: int, start: str) -> None:
+    def text(self, text: str) -> None:
         """Lines that never were traces, such as a program's own between the console exporter's."""
-        self._text_lines += count
-        self._first_text = self._first_text or f"line {line}: {start!r}"
+        self._text_lines += max(1, text.count("\n"))
+        self._first_text = self._first_text or f"line {self.line}: {text[:40].splitlines()[0]!r}"
 
-    def rest_of(self, document: Document) -> None:
-        self._records.update(document.other_records)
-        self._odd += document.odd_records
-        self._first_oddity = self._first_oddity or document.first_oddity
+    def unless_odd(self, convert: Callable[..., T], *arguments: Any) -> T | None:
+        """Converts the first argument, or counts it as odd."""
+        try:
+            return convert(*arguments)
+        except KeyError as error:
+            cause = f"{error} is missing"
+        except (TypeError, AttributeError):
+            cause = "a field has the wrong type"
+        except (ValueError, ArithmeticError) as error:  # among them msgspec's, which are reworded to match
+            cause = re.sub(r"^Object missing required field `(\w+)`", r"'\1' is missing", str(error))
+            cause = re.sub("^Expected", "a field has the wrong type: expected", cause)
+        self._odd += 1
+        self._first_oddity = self._first_oddity or f"line {self.line}: {cause} in {arguments[0]!r:.120}"
+        return None
 
     @property
     def is_only_another_format(self) -> bool:
-        signs_of_telemetry = self._damaged or self._odd or self._records.keys() - {UNKNOWN}
-        return bool(self._text_lines or self._records) and not signs_of_telemetry
+        signs_of_telemetry = self._damaged or self._odd or self.records.keys() - {UNKNOWN}
+        return bool(self._text_lines or self.records) and not signs_of_telemetry
 
     def warnings(self) -> Iterator[str]:
         if self._damaged:
@@ -43,5 +59,5 @@ class Skipped:
             yield f"skipped {counted(self._odd, 'odd record')}, from {self._first_oddity}"
         if self._text_lines:
             yield f"skipped {counted(self._text_lines, 'line')} of other text, from {self._first_text}"
-        for kind, count in self._records.items():
+        for kind, count in self.records.items():
             yield f"skipped {counted(count, 'record')} of {kind}"

@@ -1,7 +1,4 @@
-"""Converts one span from OTLP, Jaeger's UI, the console exporter, or the SDK's own object.
-
-An odd span raises one of `ODD`.
-"""
+"""Converts one span from OTLP, Jaeger's UI, the console exporter, or the SDK's own object."""
 
 from __future__ import annotations
 
@@ -9,16 +6,16 @@ import base64
 import re
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_gpu._analysis.model import Event, Process, Span, amount
+from otel_gpu._analysis.readers import otlp
 from otel_gpu._analysis.readers.roles import inferred_role
 from otel_gpu._model import names
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
-
-ODD = (KeyError, ValueError, ArithmeticError, TypeError, AttributeError)
 
 # For spans whose instrumentation scope was lost on the way.
 _OUR_KEYS = frozenset(
@@ -39,82 +36,50 @@ class Scope(NamedTuple):
     writes_roles: bool = False
 
 
-def scope_of(name: object, version: object) -> Scope:
+def scope_of(raw: dict[str, Any]) -> Scope:
+    name = raw.get("name")
     if not isinstance(name, str) or name.partition(".")[0] not in (names.SCOPE, "otel-gpu"):
         return Scope()
-    release = re.match(r"(\d{1,9})\.(\d{1,9})", str(version))
+    release = re.match(r"(\d{1,9})\.(\d{1,9})", str(raw.get("version")))
     return Scope(True, release is not None and (int(release[1]), int(release[2])) >= (0, 2))
 
 
 def from_otlp(raw: Any, process: Process, scope: Scope) -> Span:
-    """Takes every spelling of protobuf's JSON mapping, besides OTLP's own."""
-    status = raw.get("status") or {}
-    events = raw.get("events")
-    parent = raw.get("parentSpanId") or raw.get("parent_span_id")
+    span = raw if type(raw) is otlp.Span else otlp.convert(raw, otlp.Span)
+    status, events = span.status or {}, span.events
+    parent = span.parent_span_id or span.snake_case_parent
     return _span(
-        _otlp_id(raw.get("trace_id") or raw["traceId"], 32),
-        _otlp_id(raw.get("span_id") or raw["spanId"], 16),
-        _otlp_id(parent, 16) if parent else 0,
-        raw.get("name") or "",
-        _integer(raw.get("start_time_unix_nano") or raw["startTimeUnixNano"], "time"),
-        _integer(raw.get("end_time_unix_nano") or raw["endTimeUnixNano"], "time"),
+        _repeated_otlp_id(span.trace_id, 32),
+        _otlp_id(span.span_id, 16),
+        _repeated_otlp_id(parent, 16) if parent else 0,
+        span.name or "",
+        _time(span.start_time_unix_nano),
+        _time(span.end_time_unix_nano),
         status.get("code") in _ERROR_CODES,
         scope,
-        otlp_attributes(raw),
+        otlp.attributes(span.attributes),
         process,
-        tuple((str(event.get("name") or ""), otlp_attributes(event)) for event in events) if events else (),
+        tuple((str(one.name or ""), otlp.attributes(one.attributes)) for one in events) if events else (),
         status.get("message"),
-        raw.get("kind"),
+        span.kind,
     )
 
 
-def otlp_attributes(owner: Any, field: str = "attributes") -> dict[str, Any]:
-    attributes: dict[str, Any] = {}
-    for pair in owner.get(field) or ():
-        # The usual spellings cost no call, since a large run has ten million attributes.
-        try:
-            value = pair["value"]
-            if "intValue" in value:
-                attributes[pair["key"]] = int(value["intValue"])
-                continue
-            if "stringValue" in value:
-                if type(text := value["stringValue"]) is str:
-                    attributes[pair["key"]] = text
-                    continue
-            elif type(number := value.get("doubleValue")) is float:
-                attributes[pair["key"]] = number
-                continue
-        except ODD:
-            pass
-        for kind, spelled in (pair.get("value") or {}).items():
-            if spelled is not None:
-                attributes[pair.get("key") or ""] = _otlp_value(kind, spelled)
-    return attributes
+def otlp_process(raw: Any) -> Process:
+    return process_of(otlp.attributes(otlp.convert(raw or {}, otlp.Named).attributes))
 
 
-def _otlp_value(kind: str, value: Any) -> Any:
-    if value is None:
-        return None
-    match kind.removesuffix("Value").removesuffix("_value"):
-        case "int":
-            return _integer(value, "attribute")
-        case "double":
-            return float(value)
-        case "array":
-            return [_otlp_value(*entry) for item in value.get("values") or () for entry in item.items()]
-        case "kvlist":
-            return otlp_attributes(value, "values")
-    return value
-
-
-def from_jaeger(raw: Any) -> Span:
+def from_jaeger(raw: Any, processes: dict[str, Process]) -> Span:
     tags = _jaeger_tags(raw)
+    scope = {
+        key: tags.get(f"otel.scope.{key}") or tags.get(f"otel.library.{key}") for key in ("name", "version")
+    }
     parents = (
         _hex_id(reference["spanID"], 16)
         for reference in raw.get("references") or ()
         if reference["refType"] == "CHILD_OF" and reference["traceID"] == raw["traceID"]
     )
-    start = _integer(raw["startTime"], "time") * 1000
+    start = _time(raw["startTime"]) * 1000
     logs = (_jaeger_tags(log, "fields") for log in raw.get("logs") or ())
     return _span(
         _hex_id(raw["traceID"], 32),
@@ -122,21 +87,22 @@ def from_jaeger(raw: Any) -> Span:
         next(parents, 0),
         raw["operationName"],
         start,
-        start + _integer(raw["duration"], "time") * 1000,
+        start + _time(raw["duration"]) * 1000,
         tags.get("error") is True or tags.get("otel.status_code") == "ERROR",
-        scope_of(
-            *(tags.get(f"otel.scope.{key}") or tags.get(f"otel.library.{key}") for key in ("name", "version"))
-        ),
+        scope_of(scope),
         tags,
-        Process(),
+        processes.get(str(raw.get("processID")), Process()),
         tuple((str(log.pop("event", "")), log) for log in logs),
         tags.get("otel.status_description"),
         tags.get("span.kind"),
     )
 
 
-def jaeger_process(raw: Any) -> Process:
-    return process_of({**_jaeger_tags(raw), names.SERVICE_NAME: raw["serviceName"]})
+def jaeger_processes(raw: Any) -> dict[str, Process]:
+    return {
+        key: process_of(_jaeger_tags(one) | {names.SERVICE_NAME: one["serviceName"]})
+        for key, one in (raw or {}).items()
+    }
 
 
 def _jaeger_tags(owner: Any, field: str = "tags") -> dict[str, Any]:
@@ -149,7 +115,7 @@ def from_console(raw: Any) -> Span:
     status = raw.get("status") or {}
     kind = str(raw.get("kind")).removeprefix("SpanKind.")
     if printed := raw.get("instrumentation_scope"):
-        scope = scope_of(printed.get("name"), printed.get("version"))
+        scope = scope_of(printed)
     else:  # the SDK prints no scope, and a span of ours with `gpu=False` may have no attribute
         scope = Scope(kind == "INTERNAL" and not any(key.startswith(_OTHERS_PREFIXES) for key in attributes))
     return _span(
@@ -180,7 +146,7 @@ def from_sdk(span: ReadableSpan) -> Span:
         span.start_time or 0,
         span.end_time or 0,
         not span.status.is_ok,
-        scope_of(scope.name, scope.version) if scope else Scope(),
+        scope_of({"name": scope.name, "version": scope.version}) if scope else Scope(),
         dict(span.attributes or {}),
         process_of(span.resource.attributes),
         tuple((event.name, dict(event.attributes or {})) for event in span.events),
@@ -264,6 +230,9 @@ def _otlp_id(text: str, digits: int) -> int:
     return _hex_id(text, digits)
 
 
+_repeated_otlp_id = lru_cache(1024)(_otlp_id)
+
+
 def _hex_id(text: str, digits: int) -> int:
     try:
         number = int(text, 16)
@@ -274,7 +243,7 @@ def _hex_id(text: str, digits: int) -> int:
     return number
 
 
-def _integer(value: Any, what: str) -> int:
+def _time(value: Any) -> int:
     try:
         return int(value)
     except ValueError:
@@ -282,9 +251,9 @@ def _integer(value: Any, what: str) -> int:
     try:
         number = Decimal(value)  # protobuf also takes "1e3" and "1000.0"
         if number.adjusted() > 19:
-            raise ValueError(f"the {what} has {number.adjusted() + 1:,} digits")
+            raise ValueError(f"the time has {number.adjusted() + 1:,} digits")
         if number == number.to_integral_value():
             return int(number)
     except ArithmeticError:
         pass
-    raise ValueError(f"the {what} {value!r:.50} is not a whole number")
+    raise ValueError(f"the time {value!r:.50} is not a whole number")
