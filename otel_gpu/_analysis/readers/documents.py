@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+import msgspec
+
 from otel_gpu._analysis.model import Span
-from otel_gpu._analysis.readers import otlp
 from otel_gpu._analysis.readers.formats import DOCUMENT_START, spans_in
 from otel_gpu._analysis.readers.skipped import Skipped
 
@@ -68,8 +69,8 @@ def _document(text: str, start: int) -> tuple[Any, int]:
         raise ValueError("not JSON")
     if not start or text[start - 1] == "\n":
         end = text.find("\n", start) + 1 or len(text)
-        with contextlib.suppress(ValueError):  # msgspec is faster, but only for a whole line of plain OTLP
-            return otlp.decode_request(text[start:end]), end
+        with contextlib.suppress(ValueError):  # msgspec is faster, but takes no NaN and no part of a line
+            return msgspec.json.decode(text[start:end]), end
     return _raw_decode(text, start)
 
 

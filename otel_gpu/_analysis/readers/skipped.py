@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -39,9 +38,8 @@ class Skipped:
             cause = f"{error} is missing"
         except (TypeError, AttributeError):
             cause = "a field has the wrong type"
-        except (ValueError, ArithmeticError) as error:  # among them msgspec's, which are reworded to match
-            cause = re.sub(r"^Object missing required field `(\w+)`", r"'\1' is missing", str(error))
-            cause = re.sub("^Expected", "a field has the wrong type: expected", cause)
+        except (ValueError, ArithmeticError) as error:
+            cause = str(error)
         self._odd += 1
         self._first_oddity = self._first_oddity or f"line {self.line}: {cause} in {arguments[0]!r:.120}"
         return None

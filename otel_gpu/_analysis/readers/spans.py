@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import base64
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
-from decimal import Decimal
-from functools import lru_cache
+from decimal import Context, Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from otel_gpu._analysis.model import Event, Process, Span, amount
-from otel_gpu._analysis.readers import otlp
+from otel_gpu._analysis.model import Process, Span, amount
 from otel_gpu._analysis.readers.roles import inferred_role
 from otel_gpu._model import names
 
@@ -45,62 +44,77 @@ def scope_of(raw: dict[str, Any]) -> Scope:
 
 
 def from_otlp(raw: Any, process: Process, scope: Scope) -> Span:
-    span = raw if type(raw) is otlp.Span else otlp.convert(raw, otlp.Span)
-    status, events = span.status or {}, span.events
-    parent = span.parent_span_id or span.snake_case_parent
+    """Takes every spelling of protobuf's JSON mapping, besides OTLP's own."""
+    get = raw.get
+    trace_id = _otlp_id(get("trace_id") or raw["traceId"], 32)
+    parent = get("parentSpanId") or get("parent_span_id")
+    ids = trace_id, _otlp_id(get("span_id") or raw["spanId"], 16), _otlp_id(parent, 16) if parent else 0
+    start = _integer(get("start_time_unix_nano") or raw["startTimeUnixNano"])
+    times = start, _integer(get("end_time_unix_nano") or raw["endTimeUnixNano"])
+    status = get("status") or {}
+    error = (status.get("message") or "") if status.get("code") in _ERROR_CODES else None
+    events = [(one.get("name"), _otlp_attributes(one)) for one in raw["events"]] if get("events") else ()
     return _span(
-        _repeated_otlp_id(span.trace_id, 32),
-        _otlp_id(span.span_id, 16),
-        _repeated_otlp_id(parent, 16) if parent else 0,
-        span.name or "",
-        _time(span.start_time_unix_nano),
-        _time(span.end_time_unix_nano),
-        status.get("code") in _ERROR_CODES,
-        scope,
-        otlp.attributes(span.attributes),
-        process,
-        tuple((str(one.name or ""), otlp.attributes(one.attributes)) for one in events) if events else (),
-        status.get("message"),
-        span.kind,
+        ids, get("name") or "", times, get("kind"), error, _otlp_attributes(raw), events, process, scope
     )
 
 
 def otlp_process(raw: Any) -> Process:
-    return process_of(otlp.attributes(otlp.convert(raw or {}, otlp.Named).attributes))
+    return _process(_otlp_attributes(raw or {}))
+
+
+def _otlp_attributes(owner: Any, field: str = "attributes") -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    for pair in owner.get(field) or ():
+        try:  # The usual spellings cost no call, since a large run has ten million attributes.
+            value = pair["value"]
+            if "intValue" in value:
+                attributes[pair["key"]] = int(value["intValue"])
+                continue
+            if (plain := value.get("stringValue")) or type(plain := value.get("doubleValue")) is float:
+                attributes[pair["key"]] = plain
+                continue
+        except (KeyError, TypeError, ValueError):
+            pass
+        for kind, spelled in (pair.get("value") or {}).items():
+            if spelled is not None:
+                attributes[pair.get("key") or ""] = _otlp_value(kind, spelled)
+    return attributes
+
+
+def _otlp_value(kind: str, value: Any) -> Any:
+    match value is not None and kind.removesuffix("Value").removesuffix("_value"):
+        case "int":
+            return _integer(value, "attribute")
+        case "double":
+            return float(value)
+        case "array":
+            return [_otlp_value(*entry) for item in value.get("values") or () for entry in item.items()]
+        case "kvlist":
+            return _otlp_attributes(value, "values")
+    return value
 
 
 def from_jaeger(raw: Any, processes: dict[str, Process]) -> Span:
     tags = _jaeger_tags(raw)
-    scope = {
-        key: tags.get(f"otel.scope.{key}") or tags.get(f"otel.library.{key}") for key in ("name", "version")
-    }
-    parents = (
-        _hex_id(reference["spanID"], 16)
-        for reference in raw.get("references") or ()
-        if reference["refType"] == "CHILD_OF" and reference["traceID"] == raw["traceID"]
-    )
-    start = _time(raw["startTime"]) * 1000
+    references = (one for one in raw.get("references") or () if one["traceID"] == raw["traceID"])
+    parent = next((one["spanID"] for one in references if one["refType"] == "CHILD_OF"), "0")
+    ids = _hex_id(raw["traceID"], 32), _hex_id(raw["spanID"], 16), _hex_id(parent, 16)
+    start = _integer(raw["startTime"]) * 1000
+    times = start, start + _integer(raw["duration"]) * 1000
+    failed = tags.get("error") is True or tags.get("otel.status_code") == "ERROR"
+    error = (tags.get("otel.status_description") or "") if failed else None
     logs = (_jaeger_tags(log, "fields") for log in raw.get("logs") or ())
-    return _span(
-        _hex_id(raw["traceID"], 32),
-        _hex_id(raw["spanID"], 16),
-        next(parents, 0),
-        raw["operationName"],
-        start,
-        start + _time(raw["duration"]) * 1000,
-        tags.get("error") is True or tags.get("otel.status_code") == "ERROR",
-        scope_of(scope),
-        tags,
-        processes.get(str(raw.get("processID")), Process()),
-        tuple((str(log.pop("event", "")), log) for log in logs),
-        tags.get("otel.status_description"),
-        tags.get("span.kind"),
-    )
+    events = [(log.pop("event", ""), log) for log in logs]
+    prefix = "otel.scope" if tags.get("otel.scope.name") else "otel.library"
+    scope = scope_of({"name": tags.get(f"{prefix}.name"), "version": tags.get(f"{prefix}.version")})
+    process = processes.get(str(raw.get("processID")), Process())
+    return _span(ids, raw["operationName"], times, tags.get("span.kind"), error, tags, events, process, scope)
 
 
 def jaeger_processes(raw: Any) -> dict[str, Process]:
     return {
-        key: process_of(_jaeger_tags(one) | {names.SERVICE_NAME: one["serviceName"]})
+        key: _process(_jaeger_tags(one) | {names.SERVICE_NAME: one["serviceName"]})
         for key, one in (raw or {}).items()
     }
 
@@ -118,67 +132,47 @@ def from_console(raw: Any) -> Span:
         scope = scope_of(printed)
     else:  # the SDK prints no scope, and a span of ours with `gpu=False` may have no attribute
         scope = Scope(kind == "INTERNAL" and not any(key.startswith(_OTHERS_PREFIXES) for key in attributes))
-    return _span(
-        _hex_id(raw["context"]["trace_id"], 32),
-        _hex_id(raw["context"]["span_id"], 16),
-        _hex_id(raw.get("parent_id") or "0", 16),
-        raw["name"],
-        _nanoseconds(raw["start_time"]),
-        _nanoseconds(raw["end_time"]),
-        status.get("status_code") == "ERROR",
-        scope,
-        attributes,
-        process_of((raw.get("resource") or {}).get("attributes") or {}),
-        tuple((str(event["name"]), dict(event.get("attributes") or {})) for event in raw.get("events") or ()),
-        status.get("description"),
-        kind,
-    )
+    context, parent = raw["context"], raw.get("parent_id") or "0"
+    ids = _hex_id(context["trace_id"], 32), _hex_id(context["span_id"], 16), _hex_id(parent, 16)
+    times = _nanoseconds(raw["start_time"]), _nanoseconds(raw["end_time"])
+    error = (status.get("description") or "") if status.get("status_code") == "ERROR" else None
+    events = [(event["name"], dict(event.get("attributes") or {})) for event in raw.get("events") or ()]
+    process = _process((raw.get("resource") or {}).get("attributes") or {})
+    return _span(ids, raw["name"], times, kind, error, attributes, events, process, scope)
 
 
 def from_sdk(span: ReadableSpan) -> Span:
     assert span.context is not None
-    scope = span.instrumentation_scope
-    return _span(
-        span.context.trace_id,
-        span.context.span_id,
-        span.parent.span_id if span.parent else 0,
-        span.name,
-        span.start_time or 0,
-        span.end_time or 0,
-        not span.status.is_ok,
-        scope_of({"name": scope.name, "version": scope.version}) if scope else Scope(),
-        dict(span.attributes or {}),
-        process_of(span.resource.attributes),
-        tuple((event.name, dict(event.attributes or {})) for event in span.events),
-        span.status.description,
-        span.kind.name,
-    )
+    ids = span.context.trace_id, span.context.span_id, span.parent.span_id if span.parent else 0
+    times = span.start_time or 0, span.end_time or 0
+    error = None if span.status.is_ok else span.status.description or ""
+    events = [(event.name, dict(event.attributes or {})) for event in span.events]
+    scope = scope_of({key: getattr(span.instrumentation_scope, key, None) for key in ("name", "version")})
+    attributes, process = dict(span.attributes or {}), _process(span.resource.attributes)
+    return _span(ids, span.name, times, span.kind.name, error, attributes, events, process, scope)
 
 
 def _nanoseconds(text: str) -> int:
     return (datetime.fromisoformat(text.replace("Z", "+00:00")) - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
-def process_of(resource: Any) -> Process:
+def _process(resource: Any) -> Process:
     keys = (names.SERVICE_NAME, names.HOST_NAME, names.PID, names.SERVICE_INSTANCE)
     return Process(*(str(resource.get(key, "")) for key in keys))
 
 
 def _span(
-    trace_id: int,
-    span_id: int,
-    parent: int,
+    ids: tuple[int, int, int],  # the trace's, the span's and the parent's
     name: str,
-    start: int,
-    end: int,
-    failed: bool,
-    scope: Scope,
-    attributes: dict[str, Any],
-    process: Process,
-    events: tuple[Event, ...],
-    description: object,
+    times: tuple[int, int],
     kind: object,
+    error: object,  # the status's description, or None unless the span failed
+    attributes: dict[str, Any],
+    events: Sequence[tuple[object, dict[str, Any]]],
+    process: Process,
+    scope: Scope,
 ) -> Span:
+    (trace_id, span_id, parent), (start, end) = ids, times
     if type(name) is not str:
         raise ValueError("the name is not text")
     if not 0 <= start < 2**63 or not 0 <= end < 2**63:
@@ -189,48 +183,23 @@ def _span(
     ours = scope.ours or not _OUR_KEYS.isdisjoint(attributes)
     if type(role := attributes.get(names.ROLE)) is not str:
         role = inferred_role(name, attributes) if ours and not scope.writes_roles else ""
-    fields = (
-        trace_id.to_bytes(16, "big").hex(),
-        span_id,
-        parent,
-        name,
-        start,
-        end,
-        failed,
-        ours,
-        rank,
-        amount(attributes.get(names.GPU_ELAPSED_MS)),
-        attributes,
-        process,
-        events,
-        _message(events, description) if failed else "",
-        kind if type(kind) is int else _KINDS.get(str(kind).lower().removeprefix("span_kind_"), 0),
-        role,
-    )
-    return tuple.__new__(Span, fields)  # in a third of the time of Span(...)
-
-
-def _message(events: tuple[Event, ...], description: object) -> str:
-    """The last exception's own message, since a status's description repeats its type."""
-    for _, attributes in reversed(events):
-        if message := attributes.get(names.EXCEPTION_MESSAGE):
-            return str(message)
-    return str(description or "")
+    message = str(error or "")
+    if events and error is not None:  # the last exception's own, since a description repeats its type
+        messages = (values.get(names.EXCEPTION_MESSAGE) for _, values in reversed(events))
+        message = str(next(filter(None, messages), message))
+    named_events = tuple((str(event or ""), values) for event, values in events) if events else ()
+    kind = kind if type(kind) is int else _KINDS.get(str(kind).lower().removeprefix("span_kind_"), 0)
+    gpu_ms = amount(attributes.get(names.GPU_ELAPSED_MS))
+    head = trace_id.to_bytes(16, "big").hex(), span_id, parent, name, start, end, error is not None, ours
+    tail = rank, gpu_ms, attributes, process, named_events, message, kind, role
+    return tuple.__new__(Span, head + tail)  # in a third of the time of Span(...)
 
 
 def _otlp_id(text: str, digits: int) -> int:
-    if len(text) == digits and text.isalnum():
-        try:
-            return int(text, 16)
-        except ValueError:
-            pass
     # Protobuf writes ids in base64, padded or not, where OTLP asks for hexadecimal.
-    elif len(text.rstrip("=")) == (2 * digits + 2) // 3:
+    if len(text) != digits and len(text.rstrip("=")) == (2 * digits + 2) // 3:
         text = base64.urlsafe_b64decode(text + "==").hex()
     return _hex_id(text, digits)
-
-
-_repeated_otlp_id = lru_cache(1024)(_otlp_id)
 
 
 def _hex_id(text: str, digits: int) -> int:
@@ -243,17 +212,13 @@ def _hex_id(text: str, digits: int) -> int:
     return number
 
 
-def _time(value: Any) -> int:
+def _integer(value: Any, what: str = "time") -> int:
     try:
         return int(value)
     except ValueError:
-        pass
-    try:
-        number = Decimal(value)  # protobuf also takes "1e3" and "1000.0"
-        if number.adjusted() > 19:
-            raise ValueError(f"the time has {number.adjusted() + 1:,} digits")
-        if number == number.to_integral_value():
-            return int(number)
-    except ArithmeticError:
-        pass
-    raise ValueError(f"the time {value!r:.50} is not a whole number")
+        number = Decimal(value, Context(traps=[]))  # protobuf also takes "1e3" and "1000.0"
+    if number.adjusted() > 19:
+        raise ValueError(f"the {what} has {number.adjusted() + 1:,} digits")
+    if not number.is_finite() or number != int(number):
+        raise ValueError(f"the {what} {value!r:.50} is not a whole number")
+    return int(number)
