@@ -114,6 +114,41 @@ def test_endless_input_is_refused_at_the_limit(start, filling):
         list(files.read_stream(Endless(), "f", lambda warning: None, lambda count: None))
 
 
+def test_a_document_past_the_limit_is_refused_after_the_lines_before_it(monkeypatch):
+    monkeypatch.setattr(documents, "MAX_DOCUMENT_CHARACTERS", 1 << 20)
+    for separator in (b",", b",\n"):
+        with pytest.raises(files.TraceError, match="f, line 2: one JSON document of more than"):
+            read(BEFORE + b"[" + (AFTER.strip() + separator) * 5000)
+
+
+def test_a_line_longer_than_the_limit_on_one_value_is_read():
+    long = lines(request([span("a", more={"text": "x" * (1 << 20)}) for _ in range(17)]))
+    assert read(long.encode()) == (["a"] * 17, [])
+
+
+def test_the_line_before_too_many_zeros_is_kept(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(BEFORE + bytes(17 << 20))
+    assert rows(tmp_path)["before"]["count"] == 2
+
+
+def test_a_zeroed_first_line_costs_no_other():
+    assert read(bytes(100) + b"\n" + AFTER) == (["after"] * 2, ["f: skipped a run of zeros on line 1"])
+
+
+def test_utf_16_that_is_cut_inside_a_character_costs_one_line():
+    content = (BEFORE + LOST[:50]).decode().encode("utf-16")[:-1]
+    assert read(content) == (["before"] * 2, ["f: skipped line 2, which is cut off"])
+
+
+def test_what_only_pythons_json_writes_is_read():
+    odd = request([span("\ud800", more={"loss": float("nan")})])
+    assert read(json.dumps(odd).encode()) == (["\ud800"], [])
+
+
+def test_a_number_too_large_for_a_float_costs_no_span():
+    assert read(BEFORE.replace(b"1.5", b"1e999")) == (["before"] * 2, [])
+
+
 def test_a_file_past_the_limit_does_not_cost_its_folder(tmp_path):
     write(tmp_path / "a.jsonl", request([span("a")]))
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(bytes(17 << 20), 1))

@@ -106,6 +106,13 @@ def test_a_last_line_is_skipped_whole_wherever_it_was_cut():
             assert (len(spans), warnings) == (4, ["f: skipped line 3, which is cut off"]), last[:length]
 
 
+def test_a_huge_line_that_is_cut_off_is_skipped_whole(saved, expected):
+    huge = lines(request(span("lost") for _ in range(20_001)))
+    status, out, err = cli("report", "--json", saved(TEXT + huge[:-5]))
+    assert (status, out) == (0, expected)
+    assert "skipped line 3, which is cut off" in err
+
+
 def test_gzip_that_a_kill_cut_off_gives_what_it_has(saved, expected):
     status, out, err = cli("report", "--json", saved(gzip.compress(TEXT.encode())[:-8]))
     assert (status, out) == (0, expected)

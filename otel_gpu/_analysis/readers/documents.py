@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -21,8 +21,15 @@ MAX_DOCUMENT_CHARACTERS = 1 << 30
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff]")  # a byte-order mark can stand wherever files were joined
 _TO_LAST_UNINDENTED_LINE = re.compile(r".*\n(?=[^\s\0\]}])", re.DOTALL)
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,12}(?:[\r\n]|\Z)")
+_JSON_START = re.compile(r'\{\s*(?:["{}\0]|\Z)|\[')
 _OBJECT_START = re.compile(r'\{\s*(?:["{\0]|\Z)|\[\s*\{\s*"')
 _raw_decode = json.JSONDecoder().raw_decode
+
+# The spans stay undecoded, so that only one at a time takes memory and the garbage collector's time.
+_Scope = TypedDict("_Scope", {"scope": Any, "spans": list[msgspec.Raw]})  # noqa: UP013
+_Resource = TypedDict("_Resource", {"resource": Any, "scopeSpans": list[_Scope]})  # noqa: UP013
+_Request = TypedDict("_Request", {"resourceSpans": list[_Resource]})  # noqa: UP013
+_decode_request = msgspec.json.Decoder(_Request).decode
 
 
 class TooLong(Exception):
@@ -65,12 +72,12 @@ def read_text(chunks: Iterator[str], skipped: Skipped, damaged: Callable[[str], 
 
 def _document(text: str, start: int) -> tuple[Any, int]:
     """The document at `start`, and where it ends."""
-    if text[start] not in "{[":
+    if not _JSON_START.match(text, start):  # json's own error takes time to count the lines before it
         raise ValueError("not JSON")
     if not start or text[start - 1] == "\n":
         end = text.find("\n", start) + 1 or len(text)
-        with contextlib.suppress(ValueError):  # msgspec is faster, but takes no NaN and no part of a line
-            return msgspec.json.decode(text[start:end]), end
+        with contextlib.suppress(ValueError):  # msgspec is faster, but only for a whole line of plain OTLP
+            return _decode_request(text[start:end]), end
     return _raw_decode(text, start)
 
 

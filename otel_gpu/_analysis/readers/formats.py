@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.readers import spans
 from otel_gpu._analysis.readers.skipped import UNKNOWN, Skipped
@@ -14,6 +16,7 @@ _RESOURCES = ("resourceSpans", "resource_spans", "batches")  # the last is Tempo
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
 _WRAPPERS = ("result", "data", "trace")  # of Jaeger's v3 API, of its UI, and of Tempo's v2 API
 _OTHER_SIGNAL = re.compile("resource_?(metrics|logs|profiles)", re.IGNORECASE)
+_decode = msgspec.json.Decoder(float_hook=float).decode  # without the hook, 1e999 would cost its line
 
 # Where reading goes on after damage: a brace that starts a line, a known document, or a span as the console
 # exporter prints it. JSON escapes quotes and line breaks, so no string can hold these.
@@ -54,7 +57,8 @@ def _otlp_spans(resource: dict[str, Any], skipped: Skipped) -> Iterator[Span | N
         )
         scope = spans.scope_of(named if isinstance(named, dict) else {})
         for raw in _list(group.get("spans")):
-            yield skipped.unless_odd(spans.from_otlp, raw, process, scope)
+            span = _decode(raw) if type(raw) is msgspec.Raw else raw
+            yield skipped.unless_odd(spans.from_otlp, span, process, scope)
 
 
 def _has_list_of(raw: dict[str, Any], key: str, *fields: str) -> bool:
