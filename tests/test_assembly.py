@@ -12,8 +12,8 @@ def test_only_the_assembly_registers_anything(programs):
         import otel_gpu
         from otel_gpu._core import active, components, outputs
         def state():
-            ours = [each for each in sys.meta_path if type(each).__module__.startswith("otel_gpu")]
-            return components.registered, outputs._registered[:], active.observers[:], gc.callbacks[:], ours
+            ours = [each for each in sys.meta_path if getattr(each, "__module__", "").startswith("otel_gpu")]
+            return components.registered[:], outputs.registered[:], active.observers[:], gc.callbacks[:], ours
         before, had_torch = state(), "torch" in sys.modules
         for module in pkgutil.walk_packages(otel_gpu.__path__, "otel_gpu."):
             importlib.import_module(module.name)

@@ -26,8 +26,7 @@ def wheel(home):
 
 def git_url(home):
     repository = home / "repository"
-    for name in ("otel_gpu", "startup"):
-        shutil.copytree(ROOT / name, repository / name)
+    shutil.copytree(ROOT / "otel_gpu", repository / "otel_gpu")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, repository)
     git = [program("git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -51,7 +50,7 @@ def test_the_installed_package_is_whole_and_runs_the_demo(programs, source):
         cwd=site.parent,
     )
     assert files(site / "otel_gpu") == files(ROOT / "otel_gpu")
-    assert (site / "otel_gpu.pth").exists() and (site / "_otel_gpu_site.py").exists()
+    assert not list(site.glob("*.pth"))
     found = programs.run("print(json.dumps(otel_gpu.__file__))", PYTHONPATH=site).value
     assert found == str(site / "otel_gpu/__init__.py")
     demo = programs.spawn([site / "bin/otel-gpu", "demo"], PYTHONPATH=site, OTEL_GPU_TRACE_DIR=None)

@@ -67,7 +67,7 @@ def unknown_exporter(variable: str, name: str, allowed: str) -> str:
 def _for_console(span: ReadableSpan) -> str:
     """The SDK's format, and the scope, by which a reader tells our spans from others'."""
     scope = span.instrumentation_scope
-    more = {"instrumentation_scope": {"name": scope.name}} if scope else {}
+    more = {"instrumentation_scope": {"name": scope.name, "version": scope.version}} if scope else {}
     return json.dumps(json.loads(span.to_json()) | more, indent=4) + "\n"
 
 

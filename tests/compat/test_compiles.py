@@ -3,6 +3,7 @@
 from torch._dynamo import callback, convert_frame
 
 from otel_gpu._compat import compiles
+from otel_gpu._util.patching import Patches
 
 
 def test_dynamo_has_the_names():
@@ -15,7 +16,7 @@ def test_dynamo_has_the_names():
 
 def test_without_the_handler_there_is_one_warning(monkeypatch, caplog):
     monkeypatch.delattr(callback.CompilationCallbackHandler, "install_callbacks")
-    compiles.watch(None)
+    compiles.watch(Patches(), None)
     assert ["compiles get no spans" in message for message in caplog.messages] == [True]
 
 

@@ -1,9 +1,5 @@
 """The private names that spans themselves rely on, and what happens without them."""
 
-import importlib
-import inspect
-import random
-
 import pytest
 import torch
 from opentelemetry import metrics
@@ -86,19 +82,3 @@ def test_the_api_keeps_its_meter_provider_where_we_look(monkeypatch):
     assert sdk.meter_provider() is None
     monkeypatch.setattr(metrics._internal, "_METER_PROVIDER", provider := object())
     assert sdk.meter_provider() is metrics.get_meter_provider() is provider
-
-
-def test_the_sdk_draws_random_numbers_where_we_redirect_them():
-    from opentelemetry.sdk.metrics._internal.exemplar import exemplar_reservoir
-
-    sdk.redirect_random(random.Random())
-    assert exemplar_reservoir.randrange != random.randrange
-
-
-@pytest.mark.parametrize("protocol", ["http", "grpc"])
-def test_an_exporter_encodes_through_the_name_that_we_wrap(protocol, caplog):
-    module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
-    methods = filter(inspect.isfunction, vars(module.OTLPSpanExporter).values())
-    assert any("encode_spans" in inspect.unwrap(method).__code__.co_names for method in methods)
-    sdk.wrap_encoder(object(), list)
-    assert "spans cost more to export" in caplog.text

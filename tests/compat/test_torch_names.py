@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from otel_gpu._compat.skipped_frames import skip_own_frame
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch._subclasses import FakeTensorMode
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from otel_gpu._compat import process_groups, torch_names
+from otel_gpu._compat.dynamo import keep_dynamo_out
 
 
 def test_the_groups_and_the_store_are_found(monkeypatch):
@@ -112,7 +112,7 @@ def test_dynamo_skips_a_wrapper_and_compiles_what_it_calls():
     def wrapper(x):
         return inner(x.cos())
 
-    skip_own_frame(wrapper)
+    keep_dynamo_out(wrapper, and_callees=False)
     torch.compile(wrapper, backend=(counter := CompileCounter()))(torch.ones(1))
     assert (counter.frame_count, counter.op_count) == (1, 1)
 
@@ -133,7 +133,8 @@ def test_dynamo_skips_a_wrapper_and_compiles_what_it_calls():
         ("torch._C._is_fwd_grad_enabled", torch_names.in_autograd_function, False),
         ("torch._C._TorchDispatchModeKey", torch_names.is_tracing, False),
         ("torch.autograd.Variable._execution_engine", lambda: torch_names.after_gradients(print), None),
-        ("torch._C._dynamo.eval_frame._FrameAction", lambda: skip_own_frame(lambda: None), None),
+        ("torch._C._dynamo.eval_frame._FrameAction", lambda: keep_dynamo_out(lambda: None), None),
+        ("torch.serialization._open_file_like", torch_names.checkpoint_openers, ()),
     ],
 )
 def test_a_name_that_is_gone_costs_one_warning(monkeypatch, caplog, gone, call, answer):

@@ -32,14 +32,16 @@ class Signalling:
 
 
 @pytest.mark.parametrize("scope", [lambda: otel_gpu.span("block"), otel_gpu.step], ids=["span", "step"])
-def test_a_signal_that_arrives_in_a_blocks_last_operator_does_not_skip_its_end(handling, scope):
+def test_a_signal_that_arrives_in_a_blocks_last_operator_leaves_later_traces_whole(handling, scope):
+    """Python then raises as `__exit__` begins, which therefore does nothing."""
     handling(time_is_up)
     signalling, number = Signalling(), int(signal.SIGUSR1)
     with capture() as spans:
         with pytest.raises(RuntimeError, match="time is up"), scope():
             signalling[number]
+        otel_gpu.span("later")(int)()
         assert trace.get_current_span() is trace.INVALID_SPAN
-    assert len(spans) == 1
+    assert [span.parent for span in spans] == [None, None]
 
 
 def test_the_same_in_an_async_block(handling):
@@ -50,11 +52,12 @@ def test_the_same_in_an_async_block(handling):
         with pytest.raises(RuntimeError, match="time is up"):
             async with otel_gpu.span("block"):
                 signalling[number]
+        otel_gpu.span("later")(int)()
         assert trace.get_current_span() is trace.INVALID_SPAN
 
     with capture() as spans:
         asyncio.run(main())
-    assert len(spans) == 1
+    assert [span.parent for span in spans] == [None, None]
 
 
 def one_shot(number, frame):

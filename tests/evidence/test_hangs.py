@@ -1,9 +1,13 @@
 import json
 import signal
+import subprocess
 import time
+
+import pytest
 
 from tests.analysis.samples import report
 from tests.compat.test_flight_recorder import needs_recorder
+from tests.safety.test_sigterm import IN_C
 from tests.support.backends import free_address
 from tests.support.programs import named, one, spans_in
 
@@ -73,20 +77,16 @@ def test_a_pause_under_ten_usual_steps_is_no_stall(programs):
     assert ([span["name"] for span in result.spans], result.warnings) == (["step"], [])
 
 
-def test_a_rank_says_where_it_is_at_sigterm_even_if_its_own_handler_never_runs(programs):
-    code = """
-import signal, threading
-signal.signal(signal.SIGTERM, print)
-train()
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # another thread gets it, as when C code blocks
-print(flush=True); os.read(0, 1)
-"""
+def test_a_rank_says_where_it_is_at_sigterm_even_if_it_is_blocked_in_c(programs):
+    code = f"import ctypes\ntrain()\nprint(flush=True); {IN_C}"
     process = programs.start(STEPS.replace("= 1", "= 60") + code, RANK=1, WORLD_SIZE=2)
     process.stdout.readline()
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.3)
     process.send_signal(signal.SIGTERM)
-    attributes = wait_for(programs, "otel_gpu.stopped")[0]["attributes"]
+    attributes = one(programs.finish(process, -signal.SIGTERM).spans, "otel_gpu.stopped")["attributes"]
     assert (attributes["otel_gpu.stopped.by"], attributes["distributed.rank"]) == ("SIGTERM", 1)
-    assert "os.read(0, 1)" in attributes["code.stacktrace"]
+    assert "lock(mutex)" in attributes["code.stacktrace"]
 
 
 @needs_recorder
@@ -118,19 +118,15 @@ dist.destroy_process_group()
     assert report(programs.folder)["findings"] == []
 
 
-def test_a_slow_report_is_not_lost_when_two_threads_answer_sigterm(programs):
+def test_a_slow_report_is_not_lost_at_sigterm(programs):
     code = """
 import signal
-from otel_gpu._core import stalls
-from otel_gpu._core.components import tell_each
-import threading
+from otel_gpu._core import watchdog
 
 train()
 otel_gpu.flush(60)
-stack_of, begun = stalls.stack_of, threading.Event()
-stalls.stack_of = lambda thread: begun.set() or time.sleep(0.5) or stack_of(thread)
-threading.Thread(target=tell_each, args=(lambda component: component.terminating(),)).start()
-begun.wait()
+stack_of = watchdog.stack_of
+watchdog.stack_of = lambda thread: time.sleep(1) or stack_of(thread)
 os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(60)
 """

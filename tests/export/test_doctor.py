@@ -98,10 +98,10 @@ def test_settings_without_effect_are_problems(doctor):
 def test_it_says_when_spans_are_not_delivered_on_sigterm(doctor):
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        assert "no delivery: the signal is ignored" in doctor(OTEL_TRACES_EXPORTER="none")[1]
+        assert "off: the signal is ignored" in doctor(OTEL_TRACES_EXPORTER="none")[1]
     finally:
         signal.signal(signal.SIGTERM, before)
-    assert "no delivery: OTEL_GPU_SIGTERM is off" in doctor(OTEL_GPU_SIGTERM="false")[1]
+    assert "off, by OTEL_GPU_SIGTERM" in doctor(OTEL_GPU_SIGTERM="false")[1]
 
 
 def test_a_bad_setting_and_a_bad_folder_are_problems(doctor, tmp_path):

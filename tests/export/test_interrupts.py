@@ -6,6 +6,7 @@ def test_a_signal_handlers_exception_reaches_the_program_from_configure_and_flus
     result = programs.run(
         """
         import signal
+        from otel_gpu._instrumentation.runtime import sigterm
 
         def handler(*_):
             raise TimeoutError("the program's")
@@ -27,7 +28,7 @@ def test_a_signal_handlers_exception_reaches_the_program_from_configure_and_flus
                     break
                 except TimeoutError:
                     caught += 1
-        print(json.dumps([len(seen), caught, callable(signal.getsignal(signal.SIGTERM))]))
+        print(json.dumps([len(seen), caught, bool(sigterm._swap_action().handler)]))
         """,
         OTEL_METRICS_EXPORTER="console",
     )

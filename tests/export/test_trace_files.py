@@ -6,6 +6,7 @@ import os
 from opentelemetry.sdk.trace import TracerProvider
 
 from otel_gpu._export import files
+from otel_gpu._export.senders import Batch
 from tests.support.programs import spans_in
 
 WRITER = """
@@ -24,12 +25,12 @@ def sizes(folder):
 
 def test_files_roll_over_at_100_mb_and_none_is_deleted(tmp_path):
     (span := TracerProvider(shutdown_on_exit=False).get_tracer("test").start_span("work")).end()
-    exporter = files.FileExporter(str(tmp_path))
-    exporter.export([span])
+    exporter = files.FileSender(str(tmp_path))
+    exporter.send(Batch([(span, span.resource)]), 10)
     (first,), (line,) = tmp_path.iterdir(), sizes(tmp_path)
     os.truncate(first, 100_000_000 - line - 1)  # room for a line break and one line
     for _ in range(3):
-        exporter.export([span])
+        exporter.send(Batch([(span, span.resource)]), 10)
     assert sorted(sizes(tmp_path)) == [2 * line, 100_000_000]
 
 

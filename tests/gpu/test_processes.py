@@ -179,7 +179,11 @@ def test_spans_that_wait_on_the_gpu_are_delivered_at_exit(programs, provider):
         from opentelemetry import trace
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
-        from otel_gpu._export.files import FileExporter
+        from otel_gpu._export.files import FileSender
+        from otel_gpu._export.senders import Batch
+        class FileExporter(FileSender):
+            def export(self, spans):
+                self.send(Batch([(span, span.resource) for span in spans]), 10)
         with otel_gpu.span("before any provider"):
             pass
         provider = TracerProvider()

@@ -14,11 +14,10 @@ from tests.support.backends import free_address
 from tests.support.programs import ROOT, named
 
 CHILD = "import sys, otel_gpu\notel_gpu.span(sys.argv[1])(dir)()\n"
-STARTS = {"_OTEL_GPU_RUN", "PYTHONPATH"}
 PROBE = "import sys; print(sys.path); print(getattr(sys.modules.get('sitecustomize'), '__file__', None))"
 
 
-def test_a_child_is_traced_once_however_it_is_started(programs):
+def test_a_child_is_traced_once_unless_it_is_isolated(programs):
     programs.write(CHILD, "child.py", prelude=False)
     code = f"""
         import multiprocessing, os, subprocess, sys
@@ -36,6 +35,7 @@ def test_a_child_is_traced_once_however_it_is_started(programs):
             os.mkdir("elsewhere")
             subprocess.run([*python, "other folder"], cwd="elsewhere")
             subprocess.run([*python, "own path"], env=os.environ | {{"PYTHONPATH": "{ROOT}"}})
+            subprocess.run([*python, "in bytes"], env=os.environb)
             for option in ("-I", "-E"):
                 subprocess.run([sys.executable, option, "child.py", option])
             subprocess.run([*python, "from nothing"], env={{"RANK": "1"}})
@@ -48,15 +48,15 @@ def test_a_child_is_traced_once_however_it_is_started(programs):
             path, os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"], "{ROOT}"
             in_a_process("spawn", "spawn with own path")
             os.environ["PYTHONPATH"] = path
+            import otel_gpu
+            otel_gpu.flush()
             os.execv(sys.executable, [*python, "exec"])
     """
     result = programs.command(
         "run", programs.write(code, "job.py", prelude=False), OTEL_GPU_TRACE_DIR="traces"
     )
     assert [span["name"] for span in result.spans] == [
-        *("other folder", "own path", "-I", "-E", "from nothing", "shell-with-own-path"),
-        *("run again", "shell", "fork", "spawn", "forkserver"),
-        *("parent", "spawn with own path", "exec"),
+        *("other folder", "in bytes", "run again", "shell", "fork", "spawn", "forkserver", "parent", "exec")
     ]
     assert {span["resource"]["service.name"] for span in result.spans if span["name"] != "run again"} == {
         "job"
@@ -79,29 +79,10 @@ def test_a_child_that_imports_nothing_to_trace_loads_nothing(programs, options):
     as_child(programs, sys.executable, *options, "-c", f"{PROBE}; print(sorted({heavy} & set(sys.modules)))")
 
 
-@pytest.mark.parametrize(
-    ("command", "own", "setting", "added"),
-    [
-        (sys.executable, {}, "OTEL_GPU_LEVEL=debug", {"OTEL_GPU_LEVEL", "OTEL_GPU_TRACE_DIR", *STARTS}),
-        (sys.executable, {"OTEL_SERVICE_NAME": "own"}, "OTEL_EXPORTER_OTLP_HEADERS=key=secret", STARTS),
-        (sys.executable, {}, "OTEL_EXPORTER_OTLP_HEADERS=key=secret", set()),
-        (sys.executable, {}, "OTEL_EXPORTER_OTLP_ENDPOINT=http://me:secret@127.0.0.1:{port}", set()),
-        (sys.executable, {}, "OTEL_GPU_PROFILE_TOKEN=secret", set()),
-        ("/usr/bin/env", {}, "OTEL_GPU_LEVEL=debug", set()),
-    ],
-)
-def test_an_environment_built_from_nothing_gains_no_credential_and_only_for_python(
-    programs, command, own, setting, added
-):
-    words = (
-        [command, "-c", "import os; print(*os.environ, sep='=\\n')"]
-        if command == sys.executable
-        else [command]
-    )
-    code = f"import subprocess; subprocess.run({words}, env={own | {'LC_ALL': 'C.UTF-8'}})"
-    name, value = setting.format(port=free_address().split(":")[1]).split("=", 1)
-    out = programs.command("run", programs.write(code, prelude=False), **{name: value}).out
-    assert {line.partition("=")[0] for line in out.splitlines()} == {"LC_ALL", *own, *added}
+def test_an_environment_built_from_nothing_gains_nothing(programs):
+    words = [sys.executable, "-c", "import os; print(*os.environ)"]
+    code = f"import subprocess, otel_gpu; subprocess.run({words}, env={{'LC_ALL': 'C.UTF-8'}})"
+    assert programs.command("run", programs.write(code, prelude=False)).out == "LC_ALL\n"
 
 
 def test_a_childs_own_sitecustomize_runs_once_and_it_is_traced_too(programs):

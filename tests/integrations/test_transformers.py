@@ -343,7 +343,7 @@ PROGRAM = """
     model.generate(**options)
     (thread := threading.Thread(target=model.generate, kwargs=options)).start()
     thread.join()
-    assert "otel_gpu._instrumentation.libraries.diffusers" not in sys.modules
+    assert "diffusers" not in sys.modules
 
     import json, otel_gpu
     otel_gpu.flush(60)

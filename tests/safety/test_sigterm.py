@@ -1,9 +1,11 @@
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
+from tests.support.backends import poll
 from tests.support.programs import one
 
 TRACED = """
@@ -53,7 +55,10 @@ def test_a_hung_collector_does_not_keep_the_process_alive(programs, receiver):
 
 
 GRACEFUL = "signal.signal(signal.SIGTERM, lambda *_: globals().update(asked=True))"
-CHAINING = "old = signal.signal(signal.SIGTERM, lambda *args: (globals().update(asked=True), old(*args)))"
+CHAINING = (
+    "old = signal.signal(15, lambda *args: (globals().update(asked=True), callable(old) and old(*args)))"
+)
+IF_DEFAULT = f"signal.getsignal(15) is signal.SIG_DFL and {GRACEFUL}"
 ONCE = (
     "old = signal.signal(signal.SIGTERM, lambda *_: (signal.signal(15, old), globals().update(asked=True)))"
 )
@@ -61,8 +66,8 @@ ONCE = (
 
 @pytest.mark.parametrize(
     "handler",
-    [{"before": GRACEFUL}, {"after": GRACEFUL}, {"after": CHAINING}, {"after": ONCE}],
-    ids=["before ours", "after ours", "calls ours", "puts ours back"],
+    [{"before": GRACEFUL}, {"after": GRACEFUL}, {"after": CHAINING}, {"after": ONCE}, {"after": IF_DEFAULT}],
+    ids=["before ours", "after ours", "chains", "puts the default back", "only if there is none"],
 )
 def test_a_handler_of_the_programs_decides_to_go_on(programs, handler):
     result = terminate(programs, 0, **handler, wait=f"exec({UNTIL_ASKED!r}); time.sleep(0.5)")
@@ -70,9 +75,65 @@ def test_a_handler_of_the_programs_decides_to_go_on(programs, handler):
     assert unfinished(result) == {"finished": False, "open": False}
 
 
-def test_an_earlier_handler_that_ends_the_process_at_once_loses_no_finished_span(programs):
-    result = terminate(programs, 7, before="signal.signal(signal.SIGTERM, lambda *_: os._exit(7))")
-    assert unfinished(result) == {"finished": False}
+def test_after_a_lull_a_span_has_left_with_no_flush_whatever_the_batch_delay(programs):
+    process = programs.start(
+        TRACED.format(before="", after="", wait="time.sleep(600)"), OTEL_BSP_SCHEDULE_DELAY=600_000
+    )
+    assert poll(
+        lambda: [file for file in programs.folder.glob("*") if file.read_text().endswith("\n")], bool, 60
+    )
+    process.kill()
+    assert unfinished(programs.finish(process, -signal.SIGKILL)) == {"finished": False}
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_that_the_program_blocks_waits(programs, receiver, protocol, name):
+    code = f"""
+        import signal
+        otel_gpu.configure()
+        with otel_gpu.step(), otel_gpu.span("watched", warn_after=60):
+            pass
+        otel_gpu.flush(60)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{name}])
+        os.kill(os.getpid(), signal.{name})
+        time.sleep(1)
+        print("written whole")
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.{name}])
+        time.sleep(60)
+    """
+    settings = receiver.settings(protocol) | {"OTEL_METRICS_EXPORTER": "otlp"}
+    assert programs.run(code, -signal.Signals[name], **settings).out == "written whole\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_that_holds_the_gil_dies_when_it_is_terminated(programs, method):
+    code = f"""
+        import ctypes, multiprocessing
+
+        def stuck(ready):
+            otel_gpu.span("work")(os.getpid)()
+            open(ready, "w").close()
+            {IN_C.replace("CDLL", "PyDLL")}
+
+        def wait_for(file):
+            while not os.path.exists(file):
+                time.sleep(0.01)
+            time.sleep(0.3)
+
+        if __name__ == "__main__":
+            otel_gpu.configure()
+            context = multiprocessing.get_context("{method}")
+            (child := context.Process(target=stuck, args=["child"])).start()
+            wait_for("child")
+            child.terminate()
+            child.join()
+            with context.Pool(1) as pool:
+                pool.apply(otel_gpu.span(os.getpid))
+                pool.apply_async(stuck, ["worker"])
+                wait_for("worker")
+            print(child.exitcode)
+    """
+    assert programs.finish(programs.start(code), timeout=60).value == -signal.SIGTERM
 
 
 def test_a_handler_that_puts_ours_back_and_raises_the_signal_again_ends_the_process(programs):
@@ -85,17 +146,10 @@ def test_an_ignored_signal_stays_ignored(programs):
     assert result.out == "went on\n"
 
 
-@pytest.mark.parametrize(
-    ("before", "settings"),
-    [
-        ("", {"OTEL_GPU_SIGTERM": "false"}),
-        ("fd = os.pipe()[1]; os.set_blocking(fd, False); signal.set_wakeup_fd(fd)", {}),
-    ],
-    ids=["switched off", "wakeup descriptor taken"],
-)
-def test_no_handler_is_installed(programs, before, settings):
-    check = "assert signal.getsignal(15) == signal.SIG_DFL and signal.set_wakeup_fd(-1) == globals().get('fd', -1)"
-    terminate(programs, -signal.SIGTERM, before=before, after=check, **settings)
+@pytest.mark.parametrize("settings", [{"OTEL_GPU_SIGTERM": "false"}, {"OTEL_GPU_DISABLE": "gc, SIGTERM"}])
+def test_it_can_be_switched_off(programs, settings):
+    check = "assert ctypes.pythonapi.PyOS_getsig(15) == 0"
+    assert "open" not in unfinished(terminate(programs, -signal.SIGTERM, after=check, **settings))
 
 
 def test_terminating_a_child_never_ends_the_parent(programs):
@@ -162,17 +216,23 @@ def test_a_blocked_program_that_manages_signals_or_descriptors_dies_with_its_spa
 
 
 def test_more_sigterms_do_not_cut_the_delivery_short(programs, receiver):
-    process = programs.start(
-        TRACED.format(before="", after="", wait=IN_C),
-        **receiver.settings("http/protobuf"),
-        OTEL_GPU_EXIT_TIMEOUT=60,
-    )
+    receiver.pauses = [1]
+    code = TRACED.format(before="", after="", wait=IN_C)
+    process = programs.start(code, **receiver.settings("http/protobuf"), OTEL_GPU_EXIT_TIMEOUT=60)
     assert process.stdout.readline() == "ready\n"
+    process.terminate()
+    assert poll(lambda: Path(f"/proc/{process.pid}/status").read_text(), catches_sigterm, 60)
     while process.poll() is None:
         process.terminate()
         time.sleep(0.002)
     programs.finish(process, -signal.SIGTERM)
     assert sorted(receiver.names) == ["finished", "open"]
+
+
+def catches_sigterm(status):
+    """After a first SIGTERM: whether the delivery has begun."""
+    fields = dict(line.split(":", 1) for line in status.splitlines())
+    return int(fields["SigCgt"], 16) >> 14 & 1 and not int(fields["ShdPnd"], 16)
 
 
 def test_event_loops_get_their_signals_and_find_the_wakeup_descriptor_free(programs):
@@ -204,8 +264,7 @@ def test_event_loops_get_their_signals_and_find_the_wakeup_descriptor_free(progr
         "os.closerange(3, 256)",
         "os.closerange(3, 2000)",
         "[os.close(fd) for fd in range(3, 2000) if os.path.exists(f'/dev/fd/{fd}')]",
-        CLOSE_IN_C
-        + "; exec('while not otel_gpu._export.sigterm._pending: time.sleep(0.01)'); time.sleep(0.01)",
+        CLOSE_IN_C,
     ],
     ids=["some", "all", "one by one", "from C"],
 )
@@ -240,11 +299,17 @@ def test_a_default_set_from_c_is_not_taken_for_a_signal(programs):
     programs.run(code + "; time.sleep(0.4)")
 
 
-def test_the_wrapped_functions_can_be_pickled_and_kept_in_a_class(programs):
-    programs.run("""
-        import pickle
+def test_an_export_after_the_program_has_closed_its_connection_leaves_the_programs_files_alone(
+    programs, stack
+):
+    code = """
+        import tempfile
         otel_gpu.configure()
-        class Holder:
-            kill = pickle.loads(pickle.dumps(os.kill))
-        Holder().kill(os.getpid(), 0)
-    """)
+        otel_gpu.span("before")(os.getpid)()
+        otel_gpu.flush(60)
+        os.closerange(3, 256)
+        files = [tempfile.TemporaryFile(buffering=0) for _ in range(20)]
+        otel_gpu.span("after")(os.getpid)()
+        print(json.dumps([otel_gpu.flush(60), sum(os.fstat(file.fileno()).st_size for file in files)]))
+    """
+    assert programs.run(code, OTEL_EXPORTER_OTLP_ENDPOINT=stack.http_endpoint).value == [True, 0]

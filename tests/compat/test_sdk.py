@@ -1,16 +1,17 @@
-"""What `_compat/exporters.py` relies on, and what happens when it is gone."""
+"""What `_compat/sdk.py` relies on, and what happens when it is gone."""
 
 import contextvars
+import importlib
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
-from otel_gpu._export.otlp_spans import OtlpSender
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from otel_gpu._compat import exporters
+from otel_gpu._compat import sdk
 from otel_gpu._export import otlp
+from tests.support.backends import free_address
 
 
 def finished_span(provider=None):
@@ -22,27 +23,32 @@ def test_instrumentation_is_suppressed():
     from opentelemetry.instrumentation.utils import is_instrumentation_enabled
 
     inside = contextvars.copy_context()
-    inside.run(exporters.suppress_instrumentation)
+    inside.run(sdk.suppress_instrumentation)
     assert is_instrumentation_enabled() and not inside.run(is_instrumentation_enabled)
 
 
-@pytest.mark.parametrize("name_is_gone", [False, True])
-def test_a_grpc_answer_is_read_or_else_spans_still_arrive(receiver, monkeypatch, name_is_gone):
-    if name_is_gone:
-        monkeypatch.setattr(exporters, "wrap_grpc_call", lambda *args: None)
-    receiver.message = "noted"
-    sender = OtlpSender(otlp.Destination("traces", receiver.grpc(), True))
-    reply = sender.send([finished_span()], 30)
-    sender.shutdown()
-    assert (reply.lost, reply.message, receiver.names) == (0, "" if name_is_gone else "noted", ["work"])
+def test_a_provider_that_is_lent_gives_way_to_one_that_is_set(programs):
+    programs.run("""
+        from opentelemetry import trace
+        from otel_gpu._compat import sdk
+        sdk.lend_tracer_provider(lent := trace.NoOpTracerProvider())
+        assert trace.get_tracer_provider() is lent
+        trace.set_tracer_provider(own := trace.NoOpTracerProvider())
+        assert trace.get_tracer_provider() is own
+    """)
 
 
-def test_a_spans_resource_is_replaced():
-    exporters.set_resource(span := finished_span(), resource := Resource({"a": 1}))
-    assert span.resource is resource
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_the_endpoint_of_an_applications_exporter_is_known(protocol):
+    module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter")
+    provider, url = TracerProvider(shutdown_on_exit=False), f"http://{free_address()}"
+    provider.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter(url)))
+    (found,) = sdk.otlp_endpoints(provider)
+    provider.shutdown()
+    assert otlp.same_collector(found, url) and not otlp.same_collector(found, "http://localhost:4318")
 
 
-def test_a_processor_goes_first_and_once():
+def test_a_processor_goes_first_and_can_be_taken_out():
     calls = []
 
     class Theirs(SpanProcessor):
@@ -52,23 +58,24 @@ def test_a_processor_goes_first_and_once():
     class Ours(Theirs): ...
 
     (provider := TracerProvider(shutdown_on_exit=False)).add_span_processor(Theirs())
-    for _ in range(2):
-        exporters.add_processor_first(provider, Ours())
+    sdk.add_processor_first(provider, ours := Ours())
     finished_span(provider)
-    assert calls == ["Ours", "Theirs"]
+    sdk.remove_processor(provider, ours)
+    finished_span(provider)
+    assert calls == ["Ours", "Theirs", "Theirs"]
 
 
 def test_instruments_move_to_new_readers_and_start_from_zero():
     provider = MeterProvider([InMemoryMetricReader()], shutdown_on_exit=False)
     (counter := provider.get_meter("test").create_counter("calls")).add(5)
     fresh = MeterProvider([reader := InMemoryMetricReader()], shutdown_on_exit=False)
-    assert exporters.move_instruments(provider, fresh, [reader]) is not None
+    assert sdk.move_instruments(provider, fresh, [reader]) is not None
     counter.add(2)
     (metric,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     assert metric.data.data_points[0].value == 2
-    assert not exporters.meters_are_shut_down(provider)
+    assert not sdk.meters_are_shut_down(provider)
     provider.shutdown()
-    assert exporters.meters_are_shut_down(provider)
+    assert sdk.meters_are_shut_down(provider)
 
 
 def test_a_prometheus_reader_is_unregistered():
@@ -78,19 +85,19 @@ def test_a_prometheus_reader_is_unregistered():
     provider = MeterProvider([reader := PrometheusMetricReader()], shutdown_on_exit=False)
     provider.get_meter("test").create_counter("contract").add(1)
     assert any("contract" in family.name for family in REGISTRY.collect())
-    exporters.unregister_collector(REGISTRY, reader)
+    sdk.unregister_collector(REGISTRY, reader)
     assert not any("contract" in family.name for family in REGISTRY.collect())
 
 
 def test_each_missing_name_gets_one_warning(monkeypatch, caplog):
     gone = object()
-    monkeypatch.setattr(exporters, "context", gone)
+    monkeypatch.setattr(sdk, "context", gone)
     for _ in range(2):
-        exporters.suppress_instrumentation()
-        exporters.wrap_grpc_call(gone, print)
-        exporters.set_resource(gone, None)
-        exporters.add_processor_first(gone, None)
-        exporters.move_instruments(gone, gone, [])
-        exporters.unregister_collector(gone, gone)
-        assert exporters.meters_are_shut_down(gone) is False
+        sdk.suppress_instrumentation()
+        sdk.remove_processor(gone, None)
+        sdk.otlp_endpoints(gone)
+        sdk.add_processor_first(gone, None)
+        sdk.move_instruments(gone, gone, [])
+        sdk.unregister_collector(gone, gone)
+        assert sdk.meters_are_shut_down(gone) is False
     assert len(caplog.messages) == len(set(caplog.messages)) == 7

@@ -1,7 +1,13 @@
-"""The quick way through our own provider must deliver what the SDK's spans and encoder deliver."""
+"""Our own span object and encoder must deliver what the SDK's deliver."""
 
 import pytest
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import SpanLimits, TracerProvider
 
+from otel_gpu._export import protobuf
+from otel_gpu._export.senders import Batch
 from tests.support.receiver import Receiver
 
 EVERY_KIND_OF_SPAN = """
@@ -24,7 +30,7 @@ EVERY_KIND_OF_SPAN = """
     values = {"text": "héllo", "empty": "", "no": False, "zero": 0, "low": -(2**63), "nan": float("nan")}
     for _ in range(4):
         with span("root", attributes=values) as root:
-            light = "Light" in type(root._span).__name__
+            light = "Record" in type(root._span).__name__
             for kind in trace.SpanKind:
                 with span(kind.name, kind=kind) as child:
                     child.set_attributes(values)
@@ -51,7 +57,7 @@ EVERY_KIND_OF_SPAN = """
         except ValueError:
             pass
         with span("last") as last:
-            light |= "Light" in type(last._span).__name__
+            light |= "Record" in type(last._span).__name__
         if light:
             print("light")
 """
@@ -94,12 +100,43 @@ def test_a_receiver_cannot_tell_which_way_a_span_came(programs, protocol, settin
     assert quick == usual
 
 
+def test_the_encoder_writes_what_the_sdks_writes():
+    values = {
+        "text": "é" * 300,
+        "": "",
+        "no": False,
+        "low": -(2**63),
+        "half": 0.5,
+        "list": [1, 2],
+        "none": [],
+    }
+    limits = SpanLimits(max_span_attributes=5, max_events=1, max_links=1, max_event_attributes=2)
+    provider = TracerProvider(resource=Resource(values, "schema"), span_limits=limits, shutdown_on_exit=False)
+    tracer = provider.get_tracer("scope", "1.0", "other schema")
+    remote = trace.SpanContext(2**127, 1, True, trace.TraceFlags(1), trace.TraceState([("vendor", "1")]))
+    (plain := tracer.start_span("plain")).end()
+    within, links = (
+        trace.set_span_in_context(trace.NonRecordingSpan(remote)),
+        [trace.Link(plain.context, values)] * 2,
+    )
+    full = tracer.start_span("full", within, trace.SpanKind.SERVER, values, links)
+    for _ in range(2):
+        full.add_event("event", values)
+    full.set_status(trace.StatusCode.ERROR, "no good")
+    full.end()
+    expected = encode_spans([plain, full])
+    assert (
+        type(expected).FromString(protobuf.encode(Batch([(each, each.resource) for each in (plain, full)])))
+        == expected
+    )
+
+
 def test_reading_a_span_after_its_end_takes_nothing_from_it(programs):
     result = programs.run("""
         otel_gpu.configure()
         with otel_gpu.span("work", attributes={"n": 1}) as span:
             pass
-        batcher = otel_gpu._export.configure.export.pipeline.batchers[0]
+        batcher = next(iter(otel_gpu._export.setup.export.pipeline.batchers.values()))
         while not batcher._accepted:
             time.sleep(0.01)
         print(json.dumps([span.name, span.attributes["n"]]))
