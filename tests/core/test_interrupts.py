@@ -39,7 +39,7 @@ def test_a_signal_that_arrives_in_a_blocks_last_operator_leaves_later_traces_who
     with capture() as spans:
         with pytest.raises(RuntimeError, match="time is up"), scope():
             signalling[number]
-        otel_gpu.span("later")(int)()
+        otel_gpu.span("later")(dir)()
         assert trace.get_current_span() is trace.INVALID_SPAN
     assert [span.parent for span in spans] == [None, None]
 
@@ -52,7 +52,7 @@ def test_the_same_in_an_async_block(handling):
         with pytest.raises(RuntimeError, match="time is up"):
             async with otel_gpu.span("block"):
                 signalling[number]
-        otel_gpu.span("later")(int)()
+        otel_gpu.span("later")(dir)()
         assert trace.get_current_span() is trace.INVALID_SPAN
 
     with capture() as spans:

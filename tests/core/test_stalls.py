@@ -27,6 +27,7 @@ def test_a_stuck_span_is_reported_again_and_again_while_it_is_stuck(caplog, monk
     attributes = dict(first.attributes)
     assert "in wait_for_stalls" in attributes.pop("code.stacktrace")
     assert attributes == {
+        "otel_gpu.role": "stall",
         "otel_gpu.stall.span": "stuck",
         "otel_gpu.stall.side": "host",
         "distributed.rank": 3,

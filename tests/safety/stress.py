@@ -94,13 +94,18 @@ class Finalized:
             plain(0)
 
 
+def kept():
+    """An interrupt can skip `__exit__`, and only a block that the program lets go of is then ended."""
+    return otel_gpu.span("block") if threading.current_thread() is threading.main_thread() else shared
+
+
 def block(depth):
-    with rng.choice([shared, otel_gpu.span("block"), otel_gpu.step()]):
+    with rng.choice([kept, otel_gpu.step])():
         plain(depth)
 
 
 def empty_block(depth):
-    with shared:
+    with kept():
         pass
 
 
