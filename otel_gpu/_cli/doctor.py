@@ -134,7 +134,7 @@ def _environment(problems: list[str]) -> Iterator[tuple[str, ...]]:
         yield "native", native.status()[1]
     except Exception as error:
         problems.append(f"torch does not work here: {error}")
-    yield "NVML", "not read" if "hardware" in table.disabled() else watch.status()
+    yield "NVML", watch.status()
 
 
 def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:

@@ -44,13 +44,6 @@ def loader_iterator_class() -> type | None:
     return sys.modules["torch"].utils.data.dataloader._BaseDataLoaderIter  # type: ignore[no-any-return]
 
 
-@falls_back((), "torch.save and torch.load get no spans")
-def checkpoint_openers() -> tuple[str, ...]:
-    """The functions of `torch.serialization` through which `save` and `load` open their file."""
-    module = sys.modules["torch.serialization"]
-    return module._open_file_like.__name__, module._open_zipfile_writer.__name__
-
-
 @falls_back(False, "what runs inside backward may be misnamed")
 def in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)

@@ -64,15 +64,7 @@ def when_imported(patches: Patches, name: str, action: Callable[[ModuleType], No
     imports.when_imported(name, act)
 
 
-def intercept(
-    patches: Patches,
-    owner: object,
-    name: str,
-    around: Around,
-    *,
-    compiles: bool = False,
-    everywhere: bool = False,
-) -> None:
+def intercept(patches: Patches, owner: object, name: str, around: Around, *, compiles: bool = False) -> None:
     """Has calls of `owner.name` go to `around`, but for those that Dynamo traces.
 
     Unless it `compiles`, a call between the graphs of compiled code runs as it is, with all that it calls.
@@ -85,4 +77,4 @@ def intercept(
         keep_dynamo_out(traced, and_callees=False)
         return traced
 
-    keep_dynamo_out(patches.wrap(owner, name, make, everywhere=everywhere), and_callees=not compiles)
+    keep_dynamo_out(patches.wrap(owner, name, make), and_callees=not compiles)

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -89,13 +88,6 @@ def _from_superclass(owner: type, name: str) -> Function:
     return inherited
 
 
-def _rebind(name: str, old: object, new: object) -> None:
-    """In every module that has imported it by that name."""
-    for module in list(sys.modules.values()):
-        if type(module) is ModuleType and vars(module).get(name) is old:
-            setattr(module, name, new)
-
-
 class Patches:
     """Changes that end together. Make a new one to patch again."""
 
@@ -105,13 +97,8 @@ class Patches:
         self._wrapped: dict[tuple[int, str], _Patch] = {}
         self._undoings: list[Callable[[], object]] = []
 
-    def wrap(
-        self, owner: Any, name: str, make: Callable[[Function], Function], *, everywhere: bool = False
-    ) -> Function | None:
-        """Has calls of `owner.name` go to `make(original)`, once. Gives what took its place, if anything did.
-
-        With `everywhere`, modules that have imported the function by name get the same replacement.
-        """
+    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function]) -> Function | None:
+        """Has calls of `owner.name` go to `make(original)`, once. Gives what took its place, if anything did."""
         with self._lock:
             known = self._wrapped.get((id(owner), name))
             found = getattr(owner, name, None)
@@ -127,9 +114,6 @@ class Patches:
             self._wrapped = {key: each for key, each in self._wrapped.items() if each.owner() is not None}
             self._wrapped[id(owner), name] = _Patch(weakref.ref(owner), weakref.ref(target))
             setattr(owner, name, classmethod(forwarder) if on_class else forwarder)
-            if everywhere:
-                self.on_undo(functools.partial(_rebind, name, forwarder, found))
-                _rebind(name, found, forwarder)
             return forwarder
 
     @staticmethod

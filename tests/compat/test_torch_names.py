@@ -134,7 +134,6 @@ def test_dynamo_skips_a_wrapper_and_compiles_what_it_calls():
         ("torch._C._TorchDispatchModeKey", torch_names.is_tracing, False),
         ("torch.autograd.Variable._execution_engine", lambda: torch_names.after_gradients(print), None),
         ("torch._C._dynamo.eval_frame._FrameAction", lambda: keep_dynamo_out(lambda: None), None),
-        ("torch.serialization._open_file_like", torch_names.checkpoint_openers, ()),
     ],
 )
 def test_a_name_that_is_gone_costs_one_warning(monkeypatch, caplog, gone, call, answer):

@@ -36,7 +36,7 @@ def test_a_recompile_names_the_function_and_the_reason():
                 compiled(torch.ones(size))
     assert [parent for name, parent in tree(spans) if name == "compile"] == ["first", "other size"]
     first, second = compiles(spans)
-    assert dict(first) == {FUNCTION: "penalty"}
+    assert dict(first) == {FUNCTION: "penalty", "otel_gpu.role": "compile"}
     assert second[FUNCTION] == "penalty"
     assert "size mismatch at index 0. expected 2, actual 3" in second[REASON]
 

@@ -40,7 +40,10 @@ def state():
         "<import hooks>": (sys.meta_path, *sys.meta_path),
         "<signals>": [str(ctypes.pythonapi.PyOS_getsig(number)) for number in signal.valid_signals()],
         "<environment>": sorted(os.environ.items()),
-        "<provider>": (provider, *getattr(vars(provider).get("_active_span_processor"), "_span_processors", ())),
+        "<provider>": (
+            provider,
+            *getattr(vars(provider).get("_active_span_processor"), "_span_processors", ()),
+        ),
         "<inheritance>": [] if multiprocessing is None else list(multiprocessing.current_process()._config),
     }
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.programs import named, one
+from tests.support.programs import one
 
 APPLICATION = """
     import json, os, sys
@@ -72,7 +72,9 @@ def test_beside_configure(programs, when):
 
 def test_an_endpoint_that_both_export_to_gets_each_span_once(programs, receiver):
     also = "from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as Otlp; "
-    script = application(programs, after=also + "provider.add_span_processor(SimpleSpanProcessor(Otlp()))", inside=OURS)
+    script = application(
+        programs, after=also + "provider.add_span_processor(SimpleSpanProcessor(Otlp()))", inside=OURS
+    )
     programs.command("run", script, **receiver.settings("http/protobuf"))
     assert {"job", "ours", "step"} < set(receiver.names) and len(set(receiver.names)) == len(receiver.names)
 

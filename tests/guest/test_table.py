@@ -1,6 +1,5 @@
 """What each entry point changes in the process, and that `shutdown()` takes all of it back."""
 
-
 import re
 
 import pytest
@@ -50,7 +49,7 @@ SOME_CHANGES = {
     "loaders": "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
     "collectives": "torch.distributed.all_reduce",
     "compiles": "torch._dynamo.callback.CompilationCallbackHandler.install_callbacks",
-    "checkpoints": "safetensors.torch.save_file",
+    "checkpoints": "torch.serialization._open_file_like",
     "transformers": "transformers.generation.utils.GenerationMixin.generate",
     "diffusers": "diffusers.pipelines.pipeline_utils.DiffusionPipeline.__init_subclass__",
     "gc": "<gc callbacks>",
@@ -88,7 +87,9 @@ def test_a_span_alone_changes_only_the_allocators_counters(programs, has_provide
         print(json.dumps([during, changes(before, state())]))
     """
     during, after = programs.run("\n        " + STATE + code).value
-    assert {name for name in during if not (has_provider and ALLOCATOR.match(name))} <= (CORE if has_provider else set())
+    assert {name for name in during if not (has_provider and ALLOCATOR.match(name))} <= (
+        CORE if has_provider else set()
+    )
     assert after == []
 
 
@@ -123,7 +124,9 @@ def test_at_level_off_nothing_is_installed_until_the_level_rises(programs, entry
 
 def test_a_name_that_is_no_instrumentation_gets_one_warning(programs):
     code = "import threading; start = threading.Thread.start; otel_gpu.configure(); otel_gpu.configure()"
-    result = programs.run(code + "; print(json.dumps(start is threading.Thread.start))", OTEL_GPU_DISABLE="thread,Threads")
+    result = programs.run(
+        code + "; print(json.dumps(start is threading.Thread.start))", OTEL_GPU_DISABLE="thread,Threads"
+    )
     assert result.value and ["'thread' in OTEL_GPU_DISABLE" in line for line in result.warnings] == [True]
 
 
@@ -131,9 +134,13 @@ def test_the_doctor_and_the_manual_list_them_all(programs):
     out = programs.command("doctor", OTEL_GPU_DISABLE="gc").out
     page = (ROOT / "docs/instrumentations.md").read_text()
     for each in TABLE:
-        assert re.search(rf"^  {each.name} +{'off, by OTEL_GPU_DISABLE' if each.name == 'gc' else '[cir]'}", out, re.M)
+        assert re.search(
+            rf"^  {each.name} +{'off, by OTEL_GPU_DISABLE' if each.name == 'gc' else '[cir]'}", out, re.M
+        )
         row = re.search(rf"^\| `{each.name}` \|(.*?)\|", page, re.M)[1]
-        assert re.findall("`(.*?)`", row) == [e.removesuffix("()").split()[-1] for e in each.entries if e != CAPTURE]
+        assert re.findall("`(.*?)`", row) == [
+            e.removesuffix("()").split()[-1] for e in each.entries if e != CAPTURE
+        ]
 
 
 FIRST_IMPORTS = {
@@ -161,25 +168,24 @@ def test_a_span_does_not_wait_for_another_threads_import_of_torch(programs):
     code = """
         import json, sys, threading, time
 
-        class Gate:
-            reached, opened = threading.Event(), threading.Event()
+        reached, opened = threading.Event(), threading.Event()
 
-            def find_spec(self, name, *_):
-                if name == "torch.nn":
-                    self.reached.set()
-                    self.opened.wait()
+        @sys.addaudithook
+        def hold(event, args):
+            if event == "import" and args[0] == "torch.nn":
+                reached.set()
+                opened.wait()
 
         def load():
             import torch
             torch.nn.Linear(1, 1)(torch.ones(1))
 
-        sys.meta_path.insert(1, Gate())
         (loader := threading.Thread(target=load)).start()
-        Gate.reached.wait()
+        reached.wait()
         import otel_gpu
         otel_gpu.configure()
         otel_gpu.span("health check")(dir)()
-        Gate.opened.set()
+        opened.set()
         loader.join()
     """
     result = programs.command("run", programs.write(code, prelude=False))

@@ -66,9 +66,25 @@ language, images = traced(models.gpt2()), traced(models.diffusion())
 images("a cat", num_inference_steps=1, output_type="pt")
 linear()
 FUNCTIONS = [
-    *(torch.nn.Module.__call__, torch.autograd.backward, torch.optim.Optimizer.__init__, torch.optim.SGD.step),
-    *(torch.export.export, torch.cuda.make_graphed_callables, torch.utils.data.dataloader._BaseDataLoaderIter.__next__),
-    *(dist.all_reduce, dist.barrier, dist.batch_isend_irecv, dist.monitored_barrier, dcp.save, dcp.async_save),
+    *(
+        torch.nn.Module.__call__,
+        torch.autograd.backward,
+        torch.optim.Optimizer.__init__,
+        torch.optim.SGD.step,
+    ),
+    *(
+        torch.export.export,
+        torch.cuda.make_graphed_callables,
+        torch.utils.data.dataloader._BaseDataLoaderIter.__next__,
+    ),
+    *(
+        dist.all_reduce,
+        dist.barrier,
+        dist.batch_isend_irecv,
+        dist.monitored_barrier,
+        dcp.save,
+        dcp.async_save,
+    ),
     *(torch.save, torch.load, safetensors.torch.save_file, load_file, threading.Thread.start, signal.signal),
     *(GenerationMixin.generate, GenerationMixin.prepare_inputs_for_generation, StoppingCriteriaList.__call__),
     *(Pipeline.__call__, SentenceTransformer.encode, type(images).__call__, type(images.vae).decode),
@@ -83,31 +99,61 @@ def introspection():
             layers, inner = layers + 1, inner.__wrapped__
         spec = inspect.getfullargspec(function)
         return (
-            *(function.__name__, function.__doc__, layers, inspect.isfunction(function), sorted(vars(function))),
-            *(spec.args, spec.varargs, spec.kwonlyargs, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]),
+            *(
+                function.__name__,
+                function.__doc__,
+                layers,
+                inspect.isfunction(function),
+                sorted(vars(function)),
+            ),
+            *(
+                spec.args,
+                spec.varargs,
+                spec.kwonlyargs,
+                code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+            ),
             *(list(inspect.signature(function).parameters), inspect.getsource(function)),
             pickle.loads(pickle.dumps(function)) is function,
         )
 
-    return [describe(function) for function in FUNCTIONS], list(typing.get_type_hints(torch.autograd.backward))
+    return [describe(function) for function in FUNCTIONS], list(
+        typing.get_type_hints(safetensors.torch.save_file)
+    )
 
 
 @use
 def the_standard_library():
-    builtins = [type(each).__name__ for each in (os.kill, os.close, os.closerange, os.execve, signal.raise_signal)]
+    builtins = [
+        type(each).__name__ for each in (os.kill, os.close, os.closerange, os.execve, signal.raise_signal)
+    ]
     status = subprocess.run([sys.executable, "-c", ""], env=os.environb).returncode
-    return builtins, os.execve in os.supports_fd, sys.meta_path is META_PATH, status, torch.__loader__.__class__.__name__
+    return (
+        builtins,
+        os.execve in os.supports_fd,
+        sys.meta_path is META_PATH,
+        status,
+        torch.__loader__.__class__.__name__,
+    )
 
 
 @use
 def signals():
     before = signal.signal(signal.SIGTERM, print)
-    return repr(before), signal.signal(signal.SIGTERM, before) is print, signal.getsignal(15) is signal.SIG_DFL
+    return (
+        repr(before),
+        signal.signal(signal.SIGTERM, before) is print,
+        signal.getsignal(15) is signal.SIG_DFL,
+    )
 
 
 @use
 def a_wrong_call():
-    for call in (torch.autograd.backward, lambda: torch.load(), lambda: load_file(1, 2, 3), lambda: dist.all_reduce(1)):
+    for call in (
+        torch.autograd.backward,
+        lambda: torch.load(),
+        lambda: load_file(1, 2, 3),
+        lambda: dist.all_reduce(1),
+    ):
         try:
             call()
         except Exception as error:
@@ -160,7 +206,10 @@ def an_optimizers_arguments():
 
     model, optimizer = linear(Own)
     closure = functools.partial(print)
-    return optimizer.step(closure)[0] is closure, optimizer.step(model, closure=closure) == (model, {"closure": closure})
+    return optimizer.step(closure)[0] is closure, optimizer.step(model, closure=closure) == (
+        model,
+        {"closure": closure},
+    )
 
 
 @use

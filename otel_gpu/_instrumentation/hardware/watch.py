@@ -112,6 +112,8 @@ hardware = Hardware()
 
 def status() -> str:
     """One line on whether the cards' health can be read here, and if not, why."""
+    if not settings.HARDWARE.read():
+        return f"off, by {settings.HARDWARE.name}"
 
     def ask() -> str:
         try:

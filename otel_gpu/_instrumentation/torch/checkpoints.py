@@ -1,47 +1,65 @@
 """A span for each checkpoint that is saved or loaded.
 
-`torch.save` and `torch.load` stay as they are, since programs keep, inspect and patch them. Both do all their work
-in a `with` block of one of two inner functions, which are wrapped.
+Programs keep, inspect, pickle and patch `torch.save` and its like, so those stay as they are. The inner functions
+that do their work are wrapped, and the caller's frame tells which public one is running.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType, ModuleType
 
-from otel_gpu._compat import torch_names
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from otel_gpu._compat.dynamo import keep_dynamo_out
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
 from otel_gpu._core.wrappers import inside, run_in
 from otel_gpu._instrumentation.base import EVERY_ENTRY, Instrumentation, intercept, when_imported
 from otel_gpu._model import names
+from otel_gpu._util.clock import monotonic_ns
+from otel_gpu._util.log import warn_once
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
 _SAVE = Spec(names.CHECKPOINT_SAVE_SPAN, device="cpu", role=names.SAVE_ROLE)
 _LOAD = Spec(names.CHECKPOINT_LOAD_SPAN, device="cpu", role=names.LOAD_ROLE)
-_FUNCTIONS = {
-    "torch.distributed.checkpoint.state_dict_saver": ("save", "async_save", "save_state_dict"),
-    "torch.distributed.checkpoint.state_dict_loader": ("load", "load_state_dict"),
-    "safetensors.torch": ("save", "save_file", "save_model", "load", "load_file", "load_model"),
+_DISTRIBUTED = "torch.distributed.checkpoint"
+#: By module: the inner functions that give a `with` block around the work, and those that do it themselves.
+_SEAMS = {
+    "torch.serialization": (("_open_file_like", "_open_zipfile_writer"), ()),
+    f"{_DISTRIBUTED}.state_dict_saver": (("_profile",), ()),
+    f"{_DISTRIBUTED}.state_dict_loader": (("_profile",), ()),
+    "safetensors.torch": (("safe_open",), ("serialize", "serialize_file", "deserialize")),
 }
+#: safetensors copies the tensors to the host first, in one of these.
+_PREPARATIONS = ("_flatten", "_flatten_as_ptr")
+
+
+class _Thread(threading.local):
+    #: When the last preparation began, and the id of its caller's frame.
+    prepared = 0, 0
+
+
+_thread = _Thread()
 
 
 class _Checkpoint(ActiveSpan):
-    _beside_a_step = False
-
-    def __init__(self, module: str, function: str) -> None:
+    def __init__(self, module: str, function: str, began_ns: int = 0) -> None:
         spec = _SAVE if "save" in function else _LOAD
         super().__init__(spec, spec.name or "", f"{module}.{function}")
+        self._began_ns, self._beside_a_step = began_ns, _is_beside_a_step(active.current())
 
-    def open(self, *, make_current: bool = True) -> bool:
-        self._beside_a_step = _is_beside_a_step(active.current())
-        return super().open(make_current=make_current)
+    def start_span(self, tracer: trace.Tracer, parent: Context) -> trace.Span:
+        self.start_ns = self._began_ns or self.start_ns
+        return super().start_span(tracer, parent)
 
     def end_time(self) -> int:
         if self._beside_a_step or _is_beside_a_step(self.parent):
@@ -56,61 +74,85 @@ def _is_beside_a_step(parent: ActiveSpan | None) -> bool:
     return any(span.step is not None for span in active.open_spans())
 
 
-def _callers(frame: FrameType) -> list[str]:
-    """The modules of the frames around it, innermost first."""
-    return [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)][1:]
-
-
-def _is_checkpoint(callers: list[str]) -> bool:
-    """False for calls nested in another save or load, or made by a DataLoader."""
-    nested = any(each == __name__ or each.startswith("torch.utils.data.") for each in callers)
-    return not nested and not isinstance(active.current(), _Checkpoint)
-
-
-def _around_function(module: str, name: str, original: Function, args: Args, kwargs: Kwargs) -> object:
-    if not _is_checkpoint(_callers(sys._getframe())):
-        return original(*args, **kwargs)
-    return run_in(_Checkpoint(module, name), original, args, kwargs)
-
-
-@contextlib.contextmanager
-def _opened(span: ActiveSpan, original: Function, args: Args, kwargs: Kwargs) -> Iterator[object]:
-    with inside(span), original(*args, **kwargs) as file:
-        yield file
-
-
-def _around_opener(original: Function, args: Args, kwargs: Kwargs) -> object:
-    public = sys._getframe(3)  # past the wrapper and the forwarder
-    if public.f_globals.get("__name__") == "torch.serialization" and public.f_code.co_name in (
-        "save",
-        "load",
+def _checkpoint(module: str, caller: FrameType) -> _Checkpoint | None:
+    """None for calls nested in another save or load, made by a DataLoader, or made inside torch."""
+    stack = [
+        (str(frame.f_globals.get("__name__")), frame.f_code.co_name)
+        for frame, _ in traceback.walk_stack(caller)
+    ]
+    own = [name for _, name in itertools.takewhile(lambda entry: entry[0] == module, stack)]
+    outer = [each for each, _ in stack[len(own) :]]
+    if not own or not own[-1].startswith(("save", "load")) or isinstance(active.current(), _Checkpoint):
+        return None
+    if any(
+        each in _SEAMS or each.startswith(("torch.utils.data.", f"{_DISTRIBUTED}.filesystem"))
+        for each in outer
     ):
-        callers = _callers(public)
-        # torch itself calls them too, as when a tensor is pickled.
-        by_torch = any(each.startswith("torch.") and each != "torch.hub" for each in callers[:1])
-        if not by_torch and _is_checkpoint(callers):
-            return _opened(_Checkpoint("torch.serialization", public.f_code.co_name), original, args, kwargs)
+        return None
+    if module == "torch.serialization" and any(
+        each.startswith("torch.") and each != "torch.hub" for each in outer[:1]
+    ):
+        return None  # as when a tensor is pickled
+    (began_ns, frame_id), _thread.prepared = _thread.prepared, (0, 0)
+    return _Checkpoint(module, own[-1], began_ns if frame_id == id(caller) else 0)
+
+
+def _caller() -> FrameType:
+    """Of the function that has been intercepted."""
+    return sys._getframe(4)
+
+
+def _prepare(original: Function, args: Args, kwargs: Kwargs) -> object:
+    _thread.prepared = monotonic_ns(), id(_caller())
     return original(*args, **kwargs)
 
 
-def _wrap_openers(patches: Patches, torch: ModuleType) -> None:
-    for name in torch_names.checkpoint_openers():
-        intercept(patches, torch.serialization, name, _around_opener)
+def _call(module: str, original: Function, args: Args, kwargs: Kwargs) -> object:
+    span = _checkpoint(module, _caller())
+    return original(*args, **kwargs) if span is None else run_in(span, original, args, kwargs)
 
 
-def _wrap_functions(patches: Patches, module: ModuleType) -> None:
-    for name in _FUNCTIONS[module.__name__]:
-        intercept(
-            patches, module, name, functools.partial(_around_function, module.__name__, name), everywhere=True
+def _block(module: str, original: Function, args: Args, kwargs: Kwargs) -> object:
+    span = _checkpoint(module, _caller())
+    return (
+        original(*args, **kwargs)
+        if span is None
+        else contextlib.contextmanager(_within)(span, original, args, kwargs)
+    )
+
+
+def _within(span: ActiveSpan, original: Function, args: Args, kwargs: Kwargs) -> Iterator[object]:
+    with inside(span), original(*args, **kwargs) as value:
+        yield value
+
+
+def _wrap_seams(patches: Patches, module: ModuleType) -> None:
+    blocks, calls = _SEAMS[module.__name__]
+    if not all(hasattr(module, name) for name in (*blocks, *calls)):
+        warn_once(
+            module, "checkpoints may get no spans: this version of %s is not one we know.", module.__name__
         )
+    keep_dynamo_out(_within)
+    for around, wrapped in ((_block, blocks), (_call, calls)):
+        for name in wrapped:
+            intercept(patches, module, name, functools.partial(around, module.__name__))
+    for name in _PREPARATIONS:
+        intercept(patches, module, name, _prepare)
+
+
+def _async_save(original: Function, args: Args, kwargs: Kwargs) -> object:
+    """It has no inner function for all its work."""
+    return run_in(_Checkpoint(f"{_DISTRIBUTED}.state_dict_saver", "async_save"), original, args, kwargs)
 
 
 class Checkpoints(Instrumentation):
     name = "checkpoints"
-    summary = "wraps the saving and loading of torch, its distributed checkpoints and safetensors"
+    summary = "wraps inner functions of torch.save and load, distributed checkpoints and safetensors"
     entries = EVERY_ENTRY
 
     def install(self, patches: Patches) -> None:
-        when_imported(patches, "torch", functools.partial(_wrap_openers, patches))
-        for name in _FUNCTIONS:
-            when_imported(patches, name, functools.partial(_wrap_functions, patches))
+        for name in _SEAMS:
+            when_imported(patches, name, functools.partial(_wrap_seams, patches))
+        when_imported(
+            patches, _DISTRIBUTED, lambda module: intercept(patches, module, "async_save", _async_save)
+        )

@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import otel_gpu
 from otel_gpu._entry import automatic
+from otel_gpu._instrumentation.torch.autosteps import finder
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), dist.init_device_mesh("cpu", (2,))
@@ -79,7 +80,7 @@ def train(layout):
     model, run = layout()
     optimizer, results = torch.optim.Adam(model.parameters()), []
     for number in range(3):
-        delay = 0.5 * (rank == 0 and number == 2 and automatic.finder.installed)
+        delay = 0.5 * (rank == 0 and number == 2 and finder.finds_steps)
         optimizer.zero_grad()
         dist.barrier()
         results += [*run(torch.randn(4, 4)), *(p.grad for p in model.parameters())]
