@@ -10,9 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("cudasim.cpp")
-NVML_SOURCES = SOURCE.with_name("nvml.cpp"), SOURCE.with_name("nvml_subset.h")
-BUILD = SOURCE.parents[2] / "build" / "cudasim"
+HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "cudasim"
 
 
 class UnavailableError(Exception):
@@ -37,7 +36,7 @@ print(version.value // 1000)
 
 @functools.cache
 def library():
-    """The path of the library, built for the CUDA that this environment's torch uses. It brings NVML with it."""
+    """The path of the library, built for the CUDA that this environment's torch uses. It brings NCCL and NVML."""
     from otel_gpu._cuda.facts import versions
 
     cuda = versions()[1]
@@ -50,19 +49,20 @@ def library():
     includes = [
         Path(root, name, "include")
         for root in (package and package.submodule_search_locations) or ()
-        for name in folders
+        for name in (*folders, "nccl")
     ]
     if not any((include / "crt").is_dir() for include in includes):
         raise UnavailableError("the simulated runtime needs CUDA's crt headers: see tests/cudasim/README.md")
-    sources = b"".join(source.read_bytes() for source in (SOURCE, *NVML_SOURCES))
+    sources = b"".join(source.read_bytes() for source in sorted([*HERE.glob("*.cpp"), *HERE.glob("*.h")]))
     built = BUILD / hashlib.sha256(sources + cuda.encode()).hexdigest()[:12] / "libcuda.so.1"
     if not built.exists():
         if not shutil.which("g++"):
             raise UnavailableError("the simulated runtime needs g++")
         built.parent.mkdir(parents=True, exist_ok=True)
         options = [f"-I{each}" for each in includes]
-        _compile(nvml := built.with_name("libnvidia-ml.so.1"), *options, NVML_SOURCES[0])
-        _compile(built, *options, SOURCE, "-Wl,--no-as-needed,-rpath,$ORIGIN", nvml)
+        _compile(nvml := built.with_name("libnvidia-ml.so.1"), *options, HERE / "nvml.cpp")
+        runtime = HERE / "cudasim.cpp", HERE / "nccl.cpp"
+        _compile(built, *options, *runtime, "-Wl,--no-as-needed,-rpath,$ORIGIN", nvml)
     return built
 
 
@@ -107,10 +107,15 @@ def hold_driver_lock(ms):
 
 
 def busy_until(device=0):
-    """When the device's queued work ends, by `time.monotonic_ns()`."""
+    """When the device's queued work ends, by `time.monotonic_ns()`, or 2**63 - 1 while it waits for other ranks."""
     ask = ctypes.CDLL(None).cudasim_busy_until
     ask.restype = ctypes.c_int64
     return ask(device)
+
+
+def nccl_fail(error=6):
+    """Gives this process's communicators an asynchronous error, by default `ncclRemoteError`."""
+    ctypes.CDLL(None).cudasim_nccl_fail(error)
 
 
 def throttle(device, mask):
