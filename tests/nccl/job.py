@@ -133,11 +133,17 @@ class Pipeline(Layout):
     def __init__(self, model):
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
+        class Stage(PipelineStage):
+            def _warmup_backward_result(self, *arguments, **options):
+                """Torch 2.14 counts the votes for static shapes in a kernel, which the simulator can't compute."""
+                super()._warmup_backward_result(*arguments, **options)
+                return torch.ones(1)
+
         for block in model:
             block.forward_ms /= self.CHUNKS
         self.model, device = model, torch.device("cuda", torch.cuda.current_device())
         # Given the shapes, stages exchange no pickled objects, which takes kernels that compute.
-        self.stage = PipelineStage(model, dist.get_rank(), dist.get_world_size(), device, batch(), batch())
+        self.stage = Stage(model, dist.get_rank(), dist.get_world_size(), device, batch(), batch())
         self.schedule = Schedule1F1B(self.stage, self.CHUNKS, loss_fn=lambda output, _: output.sum())
 
     def forward_and_backward(self):

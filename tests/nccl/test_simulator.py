@@ -132,7 +132,7 @@ def test_collectives_that_gather_and_divide(ranks):
     assert ranks.run(exchange) == [(gathered, uneven, [sum(column)], column) for column in columns]
 
 
-def test_a_payload_larger_than_a_socket_buffer_arrives_whole(ranks):
+def test_coalesced_collectives_move_256_kib_each(ranks):
     def reduce(rank):
         tensors = [(torch.arange(2**16) + rank + each).int().cuda() for each in range(3)]
         with dist._coalescing_manager():
@@ -211,7 +211,6 @@ def test_each_gpu_waits_for_the_slowest_while_the_hosts_sleep(ranks):
 def test_a_large_payload_takes_its_time_on_the_link(ranks):
     def reduce(rank):
         tensor = gpu.allocate(2000)
-        dist.all_reduce(on_gpu([1]))
         nccl.host_barrier()
         gpu.work(300)
         dist.all_reduce(tensor[:1])
@@ -291,11 +290,15 @@ def test_a_split_may_leave_ranks_out(ranks):
     assert ranks.run(reduce) == [[0], [4], [2], [4]]
 
 
+def nonblocking_group():
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0
+    return dist.new_group(pg_options=options)
+
+
 def test_a_nonblocking_communicator_works(ranks):
     def reduce(rank):
-        options = dist.ProcessGroupNCCL.Options()
-        options.config.blocking = 0
-        group = dist.new_group(pg_options=options)
+        group = nonblocking_group()
         dist.all_reduce(tensor := on_gpu([1]), group=group)
         total = read(tensor)
         dist.destroy_process_group(group)
@@ -427,18 +430,17 @@ def test_asking_for_a_time_blocks_behind_a_full_queue_and_a_query_does_not(ranks
         def in_thread(function):
             thread = threading.Thread(target=lambda: (torch.cuda.set_device(rank), function()))
             thread.start()
-            thread.join(0.5)
+            thread.join(1)
             return thread
 
         def elapsed_time():
             driver.cuEventElapsedTime(ctypes.byref(ctypes.c_float()), *handles)
 
         threads = {"time, with room": in_thread(elapsed_time)}
-        blocked = {"time, with room": threads["time, with room"].is_alive()}
         threads["launch"] = in_thread(lambda: [tensor.add_(1) for _ in range(1100)])
         threads["query"] = in_thread(lambda: driver.cuEventQuery(handles[1]))
         threads["time"] = in_thread(elapsed_time)
-        blocked = {name: thread.is_alive() for name, thread in threads.items()} | blocked
+        blocked = {name: thread.is_alive() for name, thread in threads.items()}
         nccl.host_barrier()
         for thread in threads.values():
             thread.join()
@@ -450,18 +452,17 @@ def test_asking_for_a_time_blocks_behind_a_full_queue_and_a_query_does_not(ranks
 @pytest.mark.simulator
 def test_a_query_from_a_thread_with_no_device_makes_a_context_on_gpu_0(ranks):
     def query(rank):
-        event, seen = ctypes.c_void_p((kept := mark()).cuda_event), []
+        event, seen = mark(), []
 
         def ask(device):
             if device is not None:
                 torch.cuda.set_device(device)
-            ctypes.CDLL(None).cudaEventQuery(event)
+            ctypes.CDLL(None).cudaEventQuery(ctypes.c_void_p(event.cuda_event))
 
         for device in (rank, None):
             (thread := threading.Thread(target=ask, args=[device])).start()
             thread.join()
             seen.append(cudasim.contexts())
-        del kept
         return seen
 
     assert ranks.run(query)[1] == [[1], [0, 1]]

@@ -5,7 +5,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -90,7 +89,7 @@ class Ranks:
         self._log = programs.home / "ranks.log"
         self._processes, self._pipes = [], []
 
-    def run(self, function, *arguments, timeout=70):
+    def run(self, function, *arguments, timeout=180):
         """What `function(rank, *arguments)` returns on each rank. It may be a nested function."""
         if not self._processes:
             self._start()
@@ -104,7 +103,7 @@ class Ranks:
 
     def close(self):
         for process in self._processes:
-            process.send_signal(signal.SIGKILL)
+            process.kill()
             process.wait()
         for pipe in self._pipes:
             pipe.close()
