@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 HELPER = @$(BIN)/otel-gpu native build || echo "Going on without the C++ helper."
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-older-nccl lint bench
 
 demo: $(VENV)/.package
 	$(HELPER)
@@ -13,6 +13,10 @@ demo: $(VENV)/.package
 test: $(VENV)/.test
 	$(HELPER)
 	$(BIN)/python -m pytest $(ARGS)
+
+# Up to 2.14, "nccl" in torch is another back end than in the newest release, which `test` covers.
+test-older-nccl: $(VENV)/.test
+	$(BIN)/python -m tests.nccl.other_torch 2.14 tests/nccl $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
