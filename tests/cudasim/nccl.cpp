@@ -173,6 +173,8 @@ struct Comm {
   int rank, device;
   bool blocking;
   std::vector<Peer> peers;
+  long link_mbps = std::max(setting("CUDASIM_LINK_MBPS", 20000), 1L);
+  bool over_network = setting("CUDASIM_NETWORK", 0);
   int wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   bool connected = false, finalized = false, closed = false;
   ncclResult_t error = ncclSuccess;
@@ -222,7 +224,7 @@ struct Call {
 
   Nanos duration() const {
     bool whole = is_pairwise() || kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kBroadcast;
-    return kLatency + part_bytes() * (whole ? 1 : comm->size()) * 1000 / setting("CUDASIM_LINK_MBPS", 20000);
+    return kLatency + part_bytes() * (whole ? 1 : comm->size()) * 1000 / comm->link_mbps;
   }
   // The part of this rank's input that the other rank needs, if any.
   std::string part_for(int rank) const {
@@ -284,7 +286,7 @@ class Kernel {
       if (!call.involves(rank)) continue;
       Peer& peer = comm.peers[rank];
       auto& inbox = *inboxes.emplace_back(&peer.inbox[call.listens_on()]);
-      if (inbox.empty() && peer.gone && setting("CUDASIM_NETWORK", 0)) comm.error = ncclRemoteError;
+      if (inbox.empty() && peer.gone && comm.over_network) comm.error = ncclRemoteError;
       complete &= !inbox.empty() && inbox.front().signature == call.signature() && peer.unsent.empty();
     }
     if (!complete) return false;

@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from pytest import approx
 
@@ -82,6 +83,18 @@ def test_short_floats_round_and_overflow_as_in_torch(ranks, dtype):
 
     expected = torch.tensor(first, dtype=dtype) + torch.tensor(second, dtype=dtype)
     assert ranks.run(reduce)[0] == approx(expected.tolist(), rel=0, abs=0, nan_ok=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_eight_bit_floats_are_reduced(ranks, dtype):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("NCCL reduces them only from compute capability 9.0")
+
+    def reduce(rank):
+        dist.all_reduce(tensor := on_gpu([0.5, -3, 96], dtype))
+        return tensor.cpu().float().tolist()
+
+    assert ranks.run(reduce) == [[0.5 * ranks.size, -3 * ranks.size, 96 * ranks.size]] * ranks.size
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -257,6 +270,17 @@ def test_sends_and_receives_of_one_group_progress_together(ranks):
     assert ranks.run(pass_around) == [[(rank - 1) % size] for rank in range(size)]
 
 
+def test_one_thread_drives_two_devices_in_a_group(ranks):
+    def reduce(rank):
+        if rank != 0:
+            return None
+        tensors = [torch.tensor([device + 1.0]).cuda(device) for device in range(2)]
+        torch.cuda.nccl.all_reduce(tensors)
+        return list(map(read, tensors))
+
+    assert ranks.run(reduce)[0] == [[3], [3]]
+
+
 @pytest.mark.parametrize("split", [False, True], ids=["new_group", "split_group"])
 def test_subgroups_do_not_wait_for_each_other(ranks, split):
     nccl.need(4)
@@ -379,8 +403,9 @@ def test_the_watchdog_ends_a_job_whose_rank_is_stuck_and_leaves_dumps(programs):
     arguments = "ddp watchdog=8 at_once stuck@1"
     result = nccl.run_job(programs, arguments, ranks=2, traced=False, status=1, **nccl.PROMPT_ABORT)
     assert "SIGABRT" in result.err
-    last = pickle.loads((nccl.dump_folder(programs) / "rank_0").read_bytes())["entries"][-1]
-    assert last["profiling_name"].startswith("nccl") and last["state"] != "completed"
+    entries = pickle.loads((nccl.dump_folder(programs) / "rank_0").read_bytes())["entries"]
+    pending = [entry["profiling_name"] for entry in entries if entry["state"] != "completed"]
+    assert pending[0] in ("nccl:all_reduce", "nccl2:all_reduce")
 
 
 FAILING = """
@@ -410,6 +435,13 @@ def test_the_watchdog_ends_a_job_at_an_asynchronous_error(programs, fault, netwo
     script = programs.write(FAILING.format(fault))
     result = nccl.torchrun(programs, 2, script, status=1, CUDASIM_NETWORK=network, **nccl.PROMPT_ABORT)
     assert error in result.err and "SIGABRT" in result.err
+
+
+@pytest.mark.simulator
+def test_a_fault_of_the_gpu_ends_its_rank(programs):
+    script = programs.write(FAILING.format("if rank == 0: cudasim.fail(0)"))
+    result = nccl.torchrun(programs, 2, script, status=1, **nccl.PROMPT_ABORT)
+    assert "CUDA error" in result.err and "SIGABRT" in result.err
 
 
 # What CUDA does in a hang.
@@ -457,7 +489,7 @@ def test_a_query_from_a_thread_with_no_device_makes_a_context_on_gpu_0(ranks):
         def ask(device):
             if device is not None:
                 torch.cuda.set_device(device)
-            ctypes.CDLL(None).cudaEventQuery(ctypes.c_void_p(event.cuda_event))
+            event.query()
 
         for device in (rank, None):
             (thread := threading.Thread(target=ask, args=[device])).start()

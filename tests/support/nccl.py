@@ -24,7 +24,7 @@ from tests.support.backends import free_address
 from tests.support.programs import ROOT
 
 JOB = ROOT / "tests" / "nccl" / "job.py"
-#: After a timeout, the watchdog of torch 2.14 otherwise waits a minute before it ends the process.
+#: After a timeout the watchdog otherwise waits before it ends the process: 60 s up to torch 2.14, and 15 s since.
 PROMPT_ABORT = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 500}
 
 
