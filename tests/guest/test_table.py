@@ -151,8 +151,8 @@ FIRST_IMPORTS = {
     "gpt2().generate(max_new_tokens=1)",
     "unet": "from diffusers import StableDiffusionPipeline; from tests.integrations.models import diffusion; "
     "diffusion()('a cat', num_inference_steps=1, output_type='pt')",
-    "encode": "from sentence_transformers import SentenceTransformer; from tests.integrations.models import saved_bert; "
-    "SentenceTransformer(saved_bert('folder')).encode('a cat')",
+    "encode": "from sentence_transformers import SentenceTransformer; from tests.integrations import models; "
+    "SentenceTransformer(models.saved_bert('folder')).encode('a cat')",
     "theirs": "from opentelemetry.sdk.trace import Span; from opentelemetry import trace; "
     "trace.get_tracer('app').start_span('theirs').end()",
 }

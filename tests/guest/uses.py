@@ -34,6 +34,7 @@ import torch.distributed.checkpoint as dcp
 from diffusers import DiffusionPipeline
 from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
+from sentry_sdk.integrations.threading import ThreadingIntegration
 from transformers import GenerationMixin, GPT2LMHeadModel, Pipeline, StoppingCriteriaList
 
 import otel_gpu
@@ -41,8 +42,9 @@ from tests.integrations import models
 
 KEPT_EARLY = functools.partial(torch.save, pickle_protocol=4), torch.load
 META_PATH = sys.meta_path
-sentry_sdk.init(dsn="", auto_enabling_integrations=False)  # with no DSN, nothing is sent anywhere
-logging.basicConfig(stream=sys.stdout, level=logging.WARNING)
+# With no DSN, nothing is sent anywhere.
+sentry_sdk.init(dsn="", default_integrations=False, integrations=[ThreadingIntegration()])
+logging.basicConfig(stream=sys.stdout, level=logging.WARNING, force=True)
 if sys.argv[1] != "untraced":
     otel_gpu.configure()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
