@@ -162,10 +162,9 @@ def _clear(folder: Folder, args: argparse.Namespace) -> Iterator[str]:
 
 
 def _serve(folder: Folder, args: argparse.Namespace) -> list[str]:
-    from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+    from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
     from otel_gpu.profiling._web.apps import WSGIPage
-    from otel_gpu.profiling._web.page import Page
 
     class Server(socketserver.ThreadingMixIn, WSGIServer):
         daemon_threads = True
@@ -176,19 +175,16 @@ def _serve(folder: Folder, args: argparse.Namespace) -> list[str]:
 
     folder.check()
     token = PROFILE_TOKEN.read() or secrets.token_urlsafe(18)
-    page = WSGIPage(Page(token, args.jaeger_url, lambda: folder))
+    page = WSGIPage(token, args.jaeger_url, lambda: folder)
     try:
-        server = Server(("127.0.0.1", args.port), Handler)
+        server = make_server("127.0.0.1", args.port, page, Server, Handler)
     except (OSError, OverflowError) as error:
         raise CommandError(
             f"can't listen on 127.0.0.1:{args.port} ({error}): choose another --port"
         ) from None
-    server.set_app(page)
     with server, contextlib.suppress(KeyboardInterrupt):
         common.print_lines([f"Serving {plain(str(folder.path))} at http://127.0.0.1:{server.server_port}/"])
-        print(
-            f"The token is in {PROFILE_TOKEN.name}." if PROFILE_TOKEN.text() else f"Token: {token}",
-            flush=True,
-        )
+        hint = f"The token is in {PROFILE_TOKEN.name}." if PROFILE_TOKEN.text() else f"Token: {token}"
+        print(hint, flush=True)
         server.serve_forever()
     return []

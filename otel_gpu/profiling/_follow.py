@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from otel_gpu._config.settings import PROFILE_DIR
 from otel_gpu._core import active, components
 from otel_gpu._util.background import BackgroundTask, Flush
 from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.log import own_failure, warn_once
-from otel_gpu.profiling import _pools, _recorders, _threads
+from otel_gpu.profiling import _capture, _pools, _recorders
 from otel_gpu.profiling._run import Run
-from otel_gpu.profiling._store.folder import Folder, configured
-from otel_gpu.profiling._store.model import ProfilingError
+from otel_gpu.profiling._store.folder import configured
+from otel_gpu.profiling._store.model import Plan, ProfilingError
 
 _INTERVAL = 0.25
 _TIMEOUT = 2.0  # for a folder that does not answer
@@ -28,8 +29,8 @@ class _Follower:
     """Both threads start at once: Python starts none while it exits."""
 
     def __init__(self) -> None:
-        self.runs: list[Run] = []  # also ended ones, whose calls may still be running
-        self._ready: Folder | None = None
+        self.runs: dict[Plan, Run] = {}  # also ended ones, whose calls may still be running
+        self._prepared: Path | None = None
         self._jobs: deque[Callable[[], None]] = deque()
         self.writer = BackgroundTask("profile_writer", self._write)
         self.watcher = BackgroundTask("profile_watcher", lambda: _guarded(self._look), _INTERVAL)
@@ -43,41 +44,39 @@ class _Follower:
             _guarded(self._jobs.popleft())
         return True
 
+    def _running(self) -> Run | None:
+        if not PROFILE_DIR.text():
+            return None
+        folder = configured()
+        plan = folder.running()
+        if folder.path != self._prepared or (plan and plan not in self.runs):
+            folder.prepare()  # also before any session, so that it belongs to the program's user
+            self._prepared = folder.path
+        if plan and plan not in self.runs:
+            self.runs[plan] = Run(folder, plan, self.submit)
+        return self.runs[plan] if plan else None
+
     def _look(self) -> None:
         global run
-        plan = folder = None
         try:
-            if PROFILE_DIR.text():
-                folder = configured()
-                if self._ready is None or self._ready.path != folder.path:
-                    folder.prepare()  # now, so that it belongs to the program's user
-                    self._ready = folder
-                plan = folder.running()
-                if plan and not (run and run.plan == plan):
-                    folder.prepare()
+            run = current = self._running()
         except ProfilingError as error:
-            plan = None
+            run = current = None
             warn_once(str(error), "no profiling: %s.", str(error))
-        if plan is None or folder is None:
-            run = None
-        elif run is None or run.plan != plan:
-            known = [each for each in self.runs if each.plan == plan]  # the folder was away for a moment
-            run = known[0] if known else Run(folder, plan, self.submit)
-            self.runs = self.runs if known else [*self.runs, run]
-        if run is None:
+        for each in self.runs.values():
+            each.tend()
+        self.runs = {plan: each for plan, each in self.runs.items() if each is current or not each.is_idle()}
+        if current is None:
             _stop_observing()
+            if not any(each.is_recording() for each in self.runs.values()):
+                _pools.unfollow()
         else:
             _pools.follow()
-            run.tend()
             if _offer not in active.observers:
                 active.observers.append(_offer)
-            run.began_ns = min(run.began_ns, monotonic_ns())
-        if run is None and not any(each.recording for each in self.runs):
-            _pools.unfollow()
-        for each in self.runs:
-            if each is not run:
-                each.tend()
-        self.runs = [each for each in self.runs if each is run or not each.is_idle()]
+            current.began_ns = min(current.began_ns, monotonic_ns())
+        if _follower is None:  # a shutdown came while the folder was being read
+            _leave_session()
 
 
 def _offer(span: active.ActiveSpan) -> active.Observation | None:
@@ -87,6 +86,13 @@ def _offer(span: active.ActiveSpan) -> active.Observation | None:
 def _stop_observing() -> None:
     if _offer in active.observers:
         active.observers.remove(_offer)
+
+
+def _leave_session() -> None:
+    global run
+    run = None
+    _stop_observing()
+    _pools.unfollow()
 
 
 def _guarded(action: Callable[[], None]) -> bool:
@@ -125,25 +131,23 @@ def drain() -> None:
 class _Profiler(components.Component):
     def flush(self, last: bool) -> Iterable[Flush]:
         if _follower is not None:
-            for each in _follower.runs:
+            for each in list(_follower.runs.values()):
                 _follower.submit(each.save)
             yield _follower.writer.request()
 
     def shutdown(self) -> Iterable[Flush]:
-        global run, _follower
+        global _follower
         if (follower := _follower) is None or components.started:  # spans that are open go on
             return ()
-        run = _follower = None
-        _stop_observing()
-        _pools.unfollow()
+        _follower = None
+        _leave_session()
         return [*follower.watcher.stop(), *follower.writer.stop()]
 
     def after_fork(self) -> None:
-        global run, _follower
-        run = _follower = None
-        _stop_observing()
-        _pools.unfollow()
-        _threads.after_fork()
+        global _follower
+        _follower = None
+        _leave_session()
+        _capture.after_fork()
         _recorders.after_fork()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_gpu._util.patching import Patches
-from otel_gpu.profiling._threads import OWNER, Capture, here
+from otel_gpu.profiling._capture import OWNER, Capture, here
 
 _patches: dict[str, Patches] = {}
 
@@ -60,5 +60,5 @@ def _run(capture: Capture, function: Callable[..., Any], /, *args: Any, **kwargs
     try:
         return function(*args, **kwargs)
     finally:
-        here.state.leave(capture)
+        here.state.settle(leaving=capture)
         OWNER.reset(token)

@@ -6,26 +6,21 @@ import fnmatch
 import math
 import re
 import secrets
-import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from otel_gpu._config.settings import parse_ranks
+from otel_gpu._core.active import ActiveSpan, Observation
+from otel_gpu._model.rank import Rank
 from otel_gpu._util import clock, threads
 from otel_gpu._util.finalizers import in_collection
 from otel_gpu._util.log import own_failure, warn_once
 from otel_gpu.profiling import _recorders
-from otel_gpu.profiling._capture import Capture
+from otel_gpu.profiling._capture import OWNER, Capture
 from otel_gpu.profiling._recorders.base import Recorder, SkipError
 from otel_gpu.profiling._request import REQUEST, Request
-from otel_gpu.profiling._store.folder import Folder, ProcessNotes
-from otel_gpu.profiling._store.model import INSTALL, Plan
-from otel_gpu.profiling._threads import OWNER
-
-if TYPE_CHECKING:
-    from otel_gpu._core.active import ActiveSpan, Observation
-    from otel_gpu._model.rank import Rank
+from otel_gpu.profiling._store.folder import Folder
+from otel_gpu.profiling._store.model import INSTALL, Plan, ProcessNotes
 
 _NOTED_NAMES = 50
 
@@ -33,11 +28,10 @@ _NOTED_NAMES = 50
 class Run:
     def __init__(self, folder: Folder, plan: Plan, later: Callable[[Callable[[], None]], None]) -> None:
         self.folder, self.plan = folder, plan
-        self.recording: set[Capture] = set()
         #: Spans that opened after this moment have been offered.
         self.began_ns = math.inf
         self._later = later
-        self._deadline = clock.monotonic() + min(plan.started + plan.duration - time.time(), plan.duration)
+        self._deadline = clock.monotonic() + min(plan.seconds_left(), plan.duration)
         self._ranks = parse_ranks(plan.ranks or "all")
         self._pattern = re.compile("|".join(map(fnmatch.translate, plan.spans)))
         self._held: set[Capture] = set()  # in memory
@@ -45,12 +39,11 @@ class Run:
         self._slots_taken = 0
         self._process = secrets.token_hex(8)
         self._new_skips: deque[str] = deque()  # callers only append, so that they take no lock
-        self._skipped: dict[str, int] = {}
+        self._skipped: Counter[str] = Counter()
         self._other_spans: set[str] = set()
         self._other_ranks: set[int] = set()
-        self._others_saved = 0
         self._saving = threads.RLock()
-        self._writable = False
+        self._saved: ProcessNotes | None = None  # None while the folder can't be written
         self._recorder: type[Recorder] | None = None
         try:
             self._recorder = _recorders.load(plan.profiler)
@@ -107,13 +100,13 @@ class Run:
     def _profile(self, call: ActiveSpan) -> Observation:
         if self._recorder is None:
             return _Skipped(self, "unavailable")
-        if not self._writable:
+        if self._saved is None:
             return _Skipped(self, "write_failed")
         if len(self._held) >= self._recorder.max_held:
             return _Skipped(self, "backlog")
-        capture = Capture(self, call, self._recorder(call))
-        for captures in (self._held, self._unclaimed, self.recording):
-            captures.add(capture)
+        capture = Capture(self.plan, call, self._recorder(call), self._deliver)
+        self._held.add(capture)
+        self._unclaimed.add(capture)
         capture.resume()
         return capture
 
@@ -121,8 +114,7 @@ class Run:
         if not (request and request.is_own_page):
             self._new_skips.append(reason)
 
-    def deliver(self, capture: Capture) -> None:
-        self.recording.discard(capture)
+    def _deliver(self, capture: Capture) -> None:
         if capture.recorder.spoiled or capture.report is None:
             self._unclaimed.discard(capture)
         self._later(lambda: self._write(capture))
@@ -130,32 +122,30 @@ class Run:
     # On our threads
 
     def tend(self) -> None:
-        for capture in list(self.recording):
+        for capture in list(self._held):
             if clock.monotonic() > capture.deadline:
                 capture.finish()
         self._slots_taken = max(self.folder.slots_taken(self.plan, self._slots_taken), self._slots_taken)
         self.save()
 
+    def is_recording(self) -> bool:
+        return any(not capture.over for capture in list(self._held))
+
     def is_idle(self) -> bool:
-        saved = self._writable or clock.monotonic() > self._deadline
+        saved = self._saved is not None or clock.monotonic() > self._deadline
         return saved and not self._held and not self._new_skips
 
     def save(self) -> None:
         """Writes the skipped and unmatched calls, which also shows whether the folder can be written."""
         with self._saving:
+            self._skipped.update(self._new_skips.popleft() for _ in range(len(self._new_skips)))
             spans, ranks = tuple(self._other_spans.copy()), tuple(self._other_ranks.copy())
-            if self._writable and not self._new_skips and len(spans) + len(ranks) == self._others_saved:
-                return
-            self._others_saved = len(spans) + len(ranks)
-            for _ in range(len(self._new_skips)):
-                reason = self._new_skips.popleft()
-                self._skipped[reason] = self._skipped.get(reason, 0) + 1
-            try:
-                self.folder.write_notes(self.plan, self._process, ProcessNotes(self._skipped, spans, ranks))
-                self._writable = True
-            except OSError as error:
-                self._writable = False
-                self._complain(error)
+            if (notes := ProcessNotes(dict(self._skipped), spans, ranks)) != self._saved:
+                try:
+                    self.folder.write_notes(self.plan, self._process, notes)
+                    self._saved = notes
+                except OSError as error:
+                    self._write_failed(error)
 
     def _write(self, capture: Capture) -> None:
         report, recorder = capture.report, capture.recorder
@@ -171,9 +161,8 @@ class Run:
                 else:
                     self.folder.write_report(report, *recorder.render())
         except OSError as error:
-            self._writable = False
             self.skip("write_failed", None)
-            self._complain(error)
+            self._write_failed(error)
         except Exception:
             self.skip("error", None)
             own_failure()
@@ -184,7 +173,8 @@ class Run:
             self._held.discard(capture)
         self._later(self.save)
 
-    def _complain(self, error: OSError) -> None:
+    def _write_failed(self, error: OSError) -> None:
+        self._saved = None
         if not isinstance(error, FileNotFoundError):  # which only means that the session was cleared
             reason = error.strerror or str(error)
             warn_once(("profile", reason), "can't write profiles to %s: %s", self.folder.path, reason)

@@ -115,6 +115,12 @@ def test_a_damaged_session_keeps_its_reports(sample):
     assert "Started" in sample.command("start")
 
 
+def test_a_name_that_is_not_unicode_is_read_back(sample):
+    path = file(sample, CHECKOUT, "json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"span": "caf\udce9"}))
+    assert profiling.report(CHECKOUT).span == "caf\udce9"
+
+
 def test_a_field_that_a_later_release_adds_is_ignored(sample):
     before, path = profiling.report(CHECKOUT), file(sample, CHECKOUT, "json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"colour": "green"}))

@@ -143,6 +143,47 @@ def test_the_callers_thread_touches_no_file(profiled):
     assert len(profiled.session().reports) == 5
 
 
+@pytest.mark.parametrize("settings", [{}, {"OTEL_GPU_TRACE_DIR": None}], ids=["provider", "no provider"])
+def test_shutdown_writes_the_reports_and_undoes_the_patches(profiled, settings):
+    profiled.run(
+        """
+        import anyio.to_thread, inspect
+        from concurrent.futures import ThreadPoolExecutor
+
+        def patched():
+            return [ThreadPoolExecutor.submit, anyio.to_thread.run_sync]
+
+        with otel_gpu.span("first"):
+            before = patched()
+        profiling.start(profiler="cprofile")
+        assert not set(patched()) & set(before)
+        assert list(map(inspect.signature, patched())) == list(map(inspect.signature, before))
+        for number in range(5):
+            with otel_gpu.span(f"call {number}"):
+                slow_a(0.001)
+        otel_gpu.shutdown(60)
+        assert patched() == before
+        os._exit(0)
+        """,
+        **settings,
+    )
+    assert len(profiled.tables()) == 5
+
+
+def test_a_mocked_clock_is_left_to_the_program(profiled):
+    profiled.run("""
+        from unittest import mock
+
+        profiling.start()
+        clocks = dict.fromkeys(["time", "monotonic", "perf_counter"], clock := mock.Mock(return_value=4e9))
+        with mock.patch.multiple(time, **clocks):
+            with otel_gpu.span("work"):
+                time.sleep(0.3)
+            assert len(profiling.stop().reports) == 1
+        assert not clock.called
+        """)
+
+
 def test_a_full_disk_is_said_once_and_spoils_no_other_report(profiled):
     result = profiled.run(
         """

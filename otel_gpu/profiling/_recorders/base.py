@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-if TYPE_CHECKING:
-    from otel_gpu._core.active import ActiveSpan, Observation
-    from otel_gpu.profiling._store.model import Row
+from otel_gpu._core.active import ActiveSpan, Observation
+from otel_gpu.profiling._store.model import Row
 
 Hook = Callable[[FrameType, str, Any], None]
 
-_COROUTINE = 0x80 | 0x200  # CO_COROUTINE, CO_ASYNC_GENERATOR
+_COROUTINE = CO_COROUTINE | CO_ASYNC_GENERATOR
 MAX_ROWS = 2000
 
 
@@ -52,11 +52,10 @@ class Track:
     on_event: Hook | None = None
 
     def begin(self) -> None:
-        raise NotImplementedError
+        """A turn begins."""
 
     def end(self, awaiting: list[str] | None) -> None:
         """`awaiting` is the sampler's stack of the coroutines that wait, innermost first."""
-        raise NotImplementedError
 
     def can_end(self) -> bool:
         return True

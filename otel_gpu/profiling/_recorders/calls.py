@@ -10,14 +10,12 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from otel_gpu._core.active import ActiveSpan
 from otel_gpu._util.pacing import Pace
 from otel_gpu.profiling._recorders.base import MAX_ROWS, Recorder, SkipError, Track
 from otel_gpu.profiling._store.model import Row
-
-if TYPE_CHECKING:
-    from otel_gpu._core.active import ActiveSpan
 
 _HERE = os.path.dirname(os.path.dirname(__file__))
 _PER_THREAD = sys.version_info < (3, 12)
@@ -64,9 +62,6 @@ class _Fed(Track):
                 leave(*args)
 
         self.on_event, self._opened = feed, opened
-
-    def begin(self) -> None:
-        pass
 
     def end(self, awaiting: list[str] | None) -> None:
         while self._opened:

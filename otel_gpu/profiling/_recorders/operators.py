@@ -32,7 +32,7 @@ _HANDOVER = 1.0  # seconds that a pool's thread waits for the turn that sent it 
 
 _claim = threading.Lock()  # held by the one call that is recorded
 _running = threading.Lock()  # held during a turn
-_patched: list[Patches] = []  # by the latest turn
+_patches = Patches()  # the latest turn's
 
 
 def _streams() -> Iterator[Any]:
@@ -57,7 +57,6 @@ class _Turns(Track):
     def __init__(self, recorder: Operators, timeout: float) -> None:
         self._recorder, self._timeout = recorder, timeout
         self._profile: Any = None
-        self._patches = Patches()
         self._ranges: set[Any] = set()
         self._labels: dict[ActiveSpan, Any] = {}
 
@@ -80,6 +79,7 @@ class _Turns(Track):
                 self.open_label(call)
 
     def _start(self) -> None:
+        global _patches
         if profiler.is_in_use():
             raise SkipError("own_profiler")
         if not _is_safe_moment():
@@ -92,10 +92,9 @@ class _Turns(Track):
             raise SkipError("unavailable") from None
         self._profile, self._kernels, self._thread = profile, kernels, threading.get_ident()
         self._recorder.turn = self
-        self._patches = Patches()
-        _patched[:] = [self._patches]
-        profiler.wrap_preparation(self._patches, self._giving_way)
-        profiler.wrap_range_entry(self._patches, self._noting_ranges)
+        _patches = Patches()
+        profiler.wrap_preparation(_patches, self._giving_way)
+        profiler.wrap_range_entry(_patches, self._noting_ranges)
 
     def _giving_way(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def prepare(*args: Any, **kwargs: Any) -> Any:
@@ -127,8 +126,7 @@ class _Turns(Track):
 
     def open_label(self, call: ActiveSpan) -> None:
         if call not in self._labels:
-            label = self._recorder.labels[call]
-            self._labels[call] = profiler.open_label(label)
+            self._labels[call] = profiler.open_label(self._recorder.labels[call])
 
     def close_label(self, call: ActiveSpan) -> None:
         if (label := self._labels.pop(call, None)) is not None:
@@ -153,7 +151,7 @@ class _Turns(Track):
                         stream.synchronize()
         finally:
             self._ranges.clear()
-            self._patches.undo()
+            _patches.undo()
             try:
                 profile.__exit__(None, None, None)
                 self._recorder.runs.append(profile)
@@ -220,9 +218,8 @@ class Operators(Recorder):
     @staticmethod
     def after_fork() -> None:
         global _claim, _running
-        while _patched:
-            _patched.pop().undo()
         if _running.locked():
+            _patches.undo()
             profiler.abandon()
         _claim, _running = threading.Lock(), threading.Lock()
 

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pyinstrument.frame import AWAIT_FRAME_IDENTIFIER
 from pyinstrument.frame_info import frame_info_get_identifier as identifier
@@ -21,12 +21,11 @@ from pyinstrument.renderers import HTMLRenderer
 from pyinstrument.session import Session
 
 from otel_gpu._core import wrappers
+from otel_gpu._core.active import ActiveSpan
+from otel_gpu._util import clock
 from otel_gpu._util.pacing import Pace
 from otel_gpu.profiling._recorders.base import MAX_ROWS, Recorder, Track, task_root
 from otel_gpu.profiling._store.model import Row
-
-if TYPE_CHECKING:
-    from otel_gpu._core.active import ActiveSpan
 
 Stack = tuple[str, ...]  # outermost first
 
@@ -64,14 +63,14 @@ class _Sampled(Track):
         self._base = list(map(identifier, _stack(frame, task_root(frame) if in_task else None)))
         # A decorated function is not yet on the stack. The one that holds a `with` block is, and belongs in it.
         self._keep = int(not _is_called_next(frame))
-        self._last = time.perf_counter()
+        self._last = clock.monotonic()
         self._task: asyncio.Task[Any] | None = None
         self.on_event = self._sample
 
     def begin(self) -> None:
         self._cpu = time.thread_time()
         # A sample stands for a whole interval, also in a turn that is shorter.
-        self._last = max(self._last, time.perf_counter() - INTERVAL)
+        self._last = max(self._last, clock.monotonic() - INTERVAL)
         if self._in_task:
             self._task = _current_task()
             self._add("woke", [], self._last)
@@ -91,7 +90,7 @@ class _Sampled(Track):
         if event == "call" and frame is not None:
             frame = frame.f_back
         root = task_root(frame) if self._in_task else None
-        now = time.perf_counter()
+        now = clock.monotonic()
         if root is not None or not self._in_task:  # or else the time was the event loop's
             stack = _stack(frame, root)
             if event in ("c_return", "c_exception"):
@@ -134,7 +133,7 @@ class Samples(Recorder):
         self.stacks: dict[Stack, Stack] = {}
         self.cpu = 0.0
         self.in_task = False
-        self._date, self._began = time.time(), time.perf_counter()
+        self._date, self._began = clock.time_ns() / 1e9, clock.monotonic()
 
     def track(self, frame: FrameType, in_task: bool) -> Track:
         self.in_task |= in_task
@@ -148,7 +147,7 @@ class Samples(Recorder):
     release = pause
 
     def _mark(self, kind: str) -> None:
-        self.samples.append(_Sample(now := time.perf_counter(), now, kind))
+        self.samples.append(_Sample(now := clock.monotonic(), now, kind))
 
     def _timeline(self) -> Iterator[tuple[Stack, float]]:
         """Each moment once. Where a task did not run it waited, and its pool's work hangs under that wait."""

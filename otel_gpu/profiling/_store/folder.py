@@ -17,30 +17,30 @@ import dataclasses
 import os
 import re
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 from otel_gpu._config.settings import PROFILE_DIR, parse_ranks
 from otel_gpu.profiling._store import files
-from otel_gpu.profiling._store.files import DamagedError
 from otel_gpu.profiling._store.model import (
     PROFILERS,
     REPORT_ID,
     SESSION_ID,
     Plan,
+    ProcessNotes,
     ProfilingError,
     Report,
     Row,
     Session,
+    State,
 )
 
 FORMAT = 1
 ENDINGS = {"pyinstrument": "html", "cprofile": "prof", "torch": "trace.json"}
 
 _DRAFT = r"\.[0-9a-f]{8}\.tmp"
+_FACTS = re.compile(rf"{REPORT_ID}\.json")
 _OURS = re.compile(
     rf"(session\.json|stopped|\d+\.slot|[0-9a-f]{{16}}\.process\.json"
     rf"|{REPORT_ID}\.(json|rows\.json|html|prof|trace\.json))({_DRAFT})?"
@@ -50,13 +50,6 @@ _OURS = re.compile(
 @dataclasses.dataclass
 class _Marker:
     format: int
-
-
-@dataclasses.dataclass
-class ProcessNotes:
-    skipped: dict[str, int]
-    other_spans: tuple[str, ...] = ()
-    other_ranks: tuple[int, ...] = ()
 
 
 def configured() -> Folder:
@@ -84,26 +77,23 @@ class Folder:
         with self._explaining("read the profile folder"), contextlib.suppress(FileNotFoundError):
             os.stat(self._marker)
         try:
-            found = files.read_json(self._marker, _Marker).format
-        except FileNotFoundError:
-            return False
-        except DamagedError as error:
+            found = files.read_json(self._marker, _Marker)
+        except ProfilingError as error:
             raise ProfilingError(f"{error}. Remove that file, or choose another folder") from None
-        if found != FORMAT:
+        if found and found.format != FORMAT:
             raise ProfilingError(
-                f"{self.path} has format {found}, and this release knows format {FORMAT}: "
+                f"{self.path} has format {found.format}, and this release knows format {FORMAT}: "
                 "upgrade otel_gpu, or choose another folder"
             )
-        return True
+        return found is not None
 
     def prepare(self) -> None:
         """Makes it ready for writing, and private."""
         ready = self.check()
         with self._explaining("write to the profile folder"):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            if not os.listdir(self.path) and _is_mine(
-                self.path
-            ):  # one that holds other things keeps its mode
+            # A folder that holds other things keeps its mode.
+            if not os.listdir(self.path) and _is_mine(self.path):
                 self.path.chmod(0o700)
             self._sessions.mkdir(0o700, exist_ok=True)
             if not _is_mine(self._sessions):
@@ -161,7 +151,7 @@ class Folder:
                 for name in filter(_OURS.fullmatch, self._names(home)):
                     if not (home / name).is_dir():
                         (home / name).unlink(missing_ok=True)
-                        reports += bool(re.fullmatch(rf"{REPORT_ID}\.json", name))
+                        reports += bool(_FACTS.fullmatch(name))
                 with contextlib.suppress(OSError):  # it holds someone else's file
                     home.rmdir()
         return reports
@@ -175,11 +165,8 @@ class Folder:
     # For the processes that follow
 
     def running(self) -> Plan | None:
-        try:
-            plan = self._plan(files.read_json(self._current, str))
-        except (FileNotFoundError, DamagedError):
-            return None
-        return plan if plan and self._state(plan, plan.id) == "running" else None
+        plan = self._plan(files.read_if_whole(self._current, str) or "")
+        return plan if plan and self._state(plan) == "running" else None
 
     def slots_taken(self, plan: Plan, known: int) -> int:
         while os.path.exists(self._sessions / plan.id / f"{known + 1}.slot"):
@@ -213,8 +200,7 @@ class Folder:
 
     def session_ids(self) -> list[str]:
         """Newest first."""
-        homes = self._homes() if self.check() else []
-        plans = filter(None, (self._plan_or_stand_in(home.name) for home in homes))
+        plans = filter(None, (self._plan(home.name) for home in self._homes())) if self.check() else ()
         return [plan.id for plan in sorted(plans, key=lambda plan: plan.started, reverse=True)]
 
     def sessions(self, ids: Sequence[str] | None = None) -> list[Session]:
@@ -225,61 +211,45 @@ class Folder:
         return found
 
     def session(self, id: str) -> Session:
-        if not self.check() or (plan := self._plan_or_stand_in(id)) is None:
+        if not self.check() or (plan := self._plan(id)) is None:
             raise LookupError(f"{self.path} has no session {id!r}")
-        reports, damaged, processes = [], 0, 0
-        skipped: Counter[str] = Counter()
-        other_spans: set[str] = set()
-        other_ranks: set[int] = set()
-        for name in self._names(self._sessions / id):
-            if re.fullmatch(rf"{REPORT_ID}\.json", name) and name.startswith(id):
-                try:
-                    reports.append(self._report(name.removesuffix(".json")))
-                except (FileNotFoundError, DamagedError):
-                    damaged += 1
-            elif name.endswith(".process.json"):
-                processes += 1
-                with contextlib.suppress(FileNotFoundError, DamagedError):
-                    notes = files.read_json(self._sessions / id / name, ProcessNotes)
-                    skipped.update(notes.skipped)
-                    other_spans.update(notes.other_spans)
-                    other_ranks.update(notes.other_ranks)
-        current = None
-        with contextlib.suppress(FileNotFoundError, DamagedError):
-            current = files.read_json(self._current, str)
+        names = self._names(home := self._sessions / id)
+        ids = [n.removesuffix(".json") for n in names if _FACTS.fullmatch(n) and n.startswith(id)]
+        reports = []
+        for report_id in ids:
+            with contextlib.suppress(LookupError, ProfilingError):
+                reports.append(self._report(report_id))
+        notes = [
+            files.read_if_whole(home / name, ProcessNotes) or ProcessNotes({})
+            for name in names
+            if name.endswith(".process.json")
+        ]
         return Session(
             **vars(plan),
-            state=self._state(plan, current),
+            state=self._state(plan),
             reports=tuple(sorted(reports, key=lambda report: report.started, reverse=True)),
-            skipped=dict(skipped.most_common()),
-            processes=processes,
-            damaged=damaged,
-            other_spans=tuple(sorted(other_spans)),
-            other_ranks=tuple(sorted(other_ranks)),
+            skipped=dict(sum((Counter(each.skipped) for each in notes), Counter[str]()).most_common()),
+            processes=len(notes),
+            damaged=len(ids) - len(reports),
+            other_spans=tuple(sorted({name for each in notes for name in each.other_spans})),
+            other_ranks=tuple(sorted({rank for each in notes for rank in each.other_ranks})),
         )
 
     def report(self, id: str) -> Report:
-        try:
-            if self.check() and re.fullmatch(REPORT_ID, id):
-                return self._report(id)
-        except FileNotFoundError:
-            pass
-        except DamagedError as error:
-            raise ProfilingError(str(error)) from None
-        raise LookupError(f"{self.path} has no report {id!r}")
+        self.check()
+        return self._report(id)
 
     def rows(self, report: Report) -> tuple[Row, ...]:
-        try:
-            return files.read_json(self._file(report.id, "rows.json"), tuple[Row, ...])
-        except FileNotFoundError as error:
-            raise ProfilingError(f"{error} is missing") from None
-        except DamagedError as error:
-            raise ProfilingError(str(error)) from None
+        if (rows := files.read_json(path := self._file(report.id, "rows.json"), tuple[Row, ...])) is None:
+            raise ProfilingError(f"{path} is missing")
+        return rows
 
     def _report(self, id: str) -> Report:
-        report = files.read_json(path := self._file(id, "json"), Report)
+        path = self._file(id, "json")
+        if not re.fullmatch(REPORT_ID, id) or (report := files.read_json(path, Report)) is None:
+            raise LookupError(f"{self.path} has no report {id!r}")
         if (report.id, report.session_id) != (id, path.parent.name) or report.profiler not in PROFILERS:
-            raise DamagedError(f"{path} is damaged: it does not describe that report")
+            raise ProfilingError(f"{path} is damaged: it does not describe that report")
         file = self._file(id, ending := ENDINGS[report.profiler])
         return dataclasses.replace(report, files={ending: file} if os.path.isfile(file) else {})
 
@@ -287,45 +257,33 @@ class Folder:
         return self._sessions / report_id.partition("-")[0] / f"{report_id}.{ending}"
 
     def _plan(self, id: str) -> Plan | None:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            if re.fullmatch(SESSION_ID, id):
-                plan = files.read_json(self._sessions / id / "session.json", Plan)
+        """A session whose plan can't be read still has its reports, so it gets a plan with no profiler."""
+        if not re.fullmatch(SESSION_ID, id):
+            return None
+        home = self._sessions / id
+        plan = files.read_if_whole(home / "session.json", Plan)
+        if plan and plan.id == id and plan.profiler in PROFILERS and plan.max_reports:
+            with contextlib.suppress(ValueError):
                 parse_ranks(plan.ranks or "all")
-                if plan.id == id and plan.profiler in PROFILERS and plan.max_reports:
-                    return plan
-        return None
-
-    def _plan_or_stand_in(self, id: str) -> Plan | None:
-        """A session whose plan can't be read still has its reports."""
-        if (plan := self._plan(id)) or not re.fullmatch(SESSION_ID, id):
-            return plan
+                return plan
         with contextlib.suppress(OSError):
-            if any(re.fullmatch(rf"({REPORT_ID}|session)\.json", n) for n in os.listdir(self._sessions / id)):
-                started = (self._sessions / id).stat().st_mtime
+            if any(name == "session.json" or _FACTS.fullmatch(name) for name in os.listdir(home)):
+                at = home.stat().st_mtime
                 return Plan(
-                    id=id,
-                    name=id,
-                    profiler="",
-                    spans=(),
-                    ranks=None,
-                    max_reports=0,
-                    duration=0,
-                    started=started,
+                    id=id, name=id, profiler="", spans=(), ranks=None, max_reports=0, duration=0, started=at
                 )
         return None
 
-    def _state(
-        self, plan: Plan, current: str | None
-    ) -> Literal["running", "stopped", "full", "expired", "damaged"]:
+    def _state(self, plan: Plan) -> State:
         if not plan.profiler:
             return "damaged"
         if os.path.exists(self._sessions / plan.id / "stopped"):
             return "stopped"
         if os.path.exists(self._sessions / plan.id / f"{plan.max_reports}.slot"):
             return "full"
-        if time.time() >= plan.started + plan.duration:
+        if plan.seconds_left() <= 0:
             return "expired"
-        return "running" if plan.id == current else "stopped"
+        return "running" if plan.id == files.read_if_whole(self._current, str) else "stopped"
 
     def _homes(self) -> list[Path]:
         homes = [self._sessions / n for n in self._names(self._sessions) if re.fullmatch(SESSION_ID, n)]

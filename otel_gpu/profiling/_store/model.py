@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib.util
 import re
 import secrets
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from otel_gpu._config.settings import parse_ranks
+from otel_gpu._util import clock
 
 PROFILERS = ("pyinstrument", "cprofile", "torch")
 MAX_REPORTS = 100
@@ -25,6 +27,12 @@ REPORT_ID = f"{SESSION_ID}-[0-9a-f]{{8}}"  # it begins with its session's
 _MOST_REPORTS = 10_000
 _LONGEST = 7 * 86400
 _MAX_TEXT = 200
+
+State = Literal["running", "stopped", "full", "expired", "damaged"]
+# The ranges are checked when a file is read.
+_Count = Annotated[int, Meta(ge=0, lt=2**53)]
+_Time = Annotated[float, Meta(ge=0, lt=2**53)]
+_Date = Annotated[float, Meta(ge=0, le=2**34)]  # which every platform can still print
 
 
 class ProfilingError(RuntimeError):
@@ -40,9 +48,21 @@ class Plan:
     profiler: str
     spans: tuple[str, ...]
     ranks: str | None
-    max_reports: int
-    duration: float
-    started: float
+    max_reports: _Count
+    duration: _Time
+    started: _Date
+
+    def seconds_left(self) -> float:
+        return self.started + self.duration - clock.time_ns() / 1e9
+
+
+@dataclass(frozen=True)
+class ProcessNotes:
+    """The calls that one process skipped, and those that did not match."""
+
+    skipped: dict[str, _Count]
+    other_spans: tuple[str, ...] = ()
+    other_ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +71,10 @@ class Row:
 
     name: str
     where: str
-    calls: int | None = None
-    self_ms: float | None = None
-    total_ms: float | None = None
-    gpu_ms: float | None = None
+    calls: _Count | None = None
+    self_ms: _Time | None = None
+    total_ms: _Time | None = None
+    gpu_ms: _Time | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +85,8 @@ class Report:
     session_id: str
     session_name: str
     profiler: str
-    started: float
-    duration_ms: float | None  # None if the span had not ended when the recording did
+    started: _Date
+    duration_ms: _Time | None  # None if the span had not ended when the recording did
     span: str
     trace_id: str | None  # None if the span was not exported
     span_id: str | None
@@ -85,7 +105,7 @@ class Report:
 class Session(Plan):
     """A session as it was when it was read."""
 
-    state: Literal["running", "stopped", "full", "expired", "damaged"]
+    state: State
     reports: tuple[Report, ...]  # newest first
     skipped: Mapping[str, int]  # calls, by reason
     processes: int  # how many have followed it
@@ -94,12 +114,8 @@ class Session(Plan):
     other_ranks: tuple[int, ...] = ()  # those that ran a matching span, but are not in `ranks`
 
 
-def installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
-
-
 def default_profiler() -> str:
-    return "pyinstrument" if installed("pyinstrument") else "cprofile"
+    return "pyinstrument" if importlib.util.find_spec("pyinstrument") else "cprofile"
 
 
 def new_plan(
@@ -114,7 +130,7 @@ def new_plan(
     chosen = default_profiler() if profiler is None else str(profiler).strip().lower()
     if chosen not in PROFILERS:
         raise ValueError(f"the profiler must be pyinstrument, cprofile or torch, not {profiler!r}")
-    if chosen == "pyinstrument" and not installed(chosen):
+    if chosen == "pyinstrument" and default_profiler() != chosen:
         raise ProfilingError(f"pyinstrument is not installed: {INSTALL}, or choose cprofile")
     if type(max_reports) is not int or not 0 < max_reports <= _MOST_REPORTS:
         raise ValueError(f"the number of reports must be from 1 to {_MOST_REPORTS:,}, not {max_reports!r}")
@@ -130,7 +146,7 @@ def new_plan(
         ranks=_ranks(ranks),
         max_reports=max_reports,
         duration=float(duration),
-        started=time.time(),
+        started=clock.time_ns() / 1e9,
     )
 
 

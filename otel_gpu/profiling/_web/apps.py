@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
+from otel_gpu.profiling._capture import OWNER
 from otel_gpu.profiling._middleware import Scope, asgi_headers, wsgi_headers, wsgi_text
 from otel_gpu.profiling._request import REQUEST
-from otel_gpu.profiling._threads import OWNER
 from otel_gpu.profiling._web.page import MAX_BODY, Page, Request
 
 
@@ -21,10 +21,7 @@ def _leave_out() -> None:
             capture.finish()
 
 
-class ASGIPage:
-    def __init__(self, page: Page) -> None:
-        self._page = page
-
+class ASGIPage(Page):
     async def __call__(self, scope: Scope, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             for phase in ("startup", "shutdown"):
@@ -52,18 +49,15 @@ class ASGIPage:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:  # Trio
-            response = self._page.respond(request)
+            response = self.respond(request)
         else:
-            response = await loop.run_in_executor(None, self._page.respond, request)
+            response = await loop.run_in_executor(None, self.respond, request)
         headers = [(name.lower().encode(), value.encode()) for name, value in response.headers.items()]
         await send({"type": "http.response.start", "status": response.status, "headers": headers})
         await send({"type": "http.response.body", "body": response.body})
 
 
-class WSGIPage:
-    def __init__(self, page: Page) -> None:
-        self._page = page
-
+class WSGIPage(Page):
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         _leave_out()
         length = environ.get("CONTENT_LENGTH", "")[:12]
@@ -77,7 +71,7 @@ class WSGIPage:
             environ["wsgi.input"].read(min(int(length), MAX_BODY + 1)) if length.isdecimal() else b"",
             environ.get("wsgi.url_scheme") == "https",
         )
-        response = self._page.respond(request)
+        response = self.respond(request)
         start_response(
             f"{response.status} {HTTPStatus(response.status).phrase}", list(response.headers.items())
         )

@@ -48,7 +48,7 @@ def scope(plan: Plan) -> str:
 def progress(session: Session) -> str:
     if session.state != "running":
         return counted(len(session.reports), "report")
-    left = math.ceil(max(session.started + session.duration - time.time(), 0))
+    left = math.ceil(max(session.seconds_left(), 0))
     return f"{len(session.reports):,} of {counted(session.max_reports, 'report')}, {length(left)} left"
 
 
