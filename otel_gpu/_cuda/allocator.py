@@ -8,8 +8,8 @@ from types import ModuleType
 
 from otel_gpu._config import settings, state
 from otel_gpu._cuda.devices import Device, devices
-from otel_gpu._cuda.memory import PeakTracker, Reader, Reading, Stats, Tracker
-from otel_gpu._cuda.native import NativeTracker, checked_helper
+from otel_gpu._cuda.memory import PeakTracker, Reader, Reading, Stats
+from otel_gpu._cuda.native import NativeTracker, Tracker, checked_helper
 from otel_gpu._native import Helper
 from otel_gpu._native.cache import NativeError
 from otel_gpu._util.interrupts import reraise_interrupt

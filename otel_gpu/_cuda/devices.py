@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from otel_gpu._cuda import driver
 from otel_gpu._cuda.clock import Clock
-from otel_gpu._cuda.memory import Tracker
-from otel_gpu._cuda.native import Sampler
+from otel_gpu._cuda.native import Sampler, Tracker
 from otel_gpu._cuda.overlap import Overlaps
 from otel_gpu._model.finished import Card
 from otel_gpu._native import Helper

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from operator import gt, itemgetter
-from typing import Any, Protocol
+from typing import Any
 
 Stats = dict[Any, Any]
 Reader = Callable[[int], Stats]
@@ -38,20 +38,6 @@ def plain_counters(stats: Stats) -> list[tuple[tuple[Any, ...], Stats]]:
 def restore(stats: Stats, erased: Mapping[tuple[Any, ...], int]) -> None:
     for path, counter in _counters(stats):
         counter["peak"] = max(counter["peak"], erased.get(path, 0))
-
-
-class Tracker(Protocol):
-    """What `PeakTracker` and its twin in C++ offer."""
-
-    can_reset: bool
-
-    def begin(self) -> tuple[int, int, int]: ...
-    def mark(self) -> int: ...
-    def since(self, mark: int, /) -> Reading: ...
-    def release(self, mark: int, /) -> None: ...
-    def now(self) -> Reading: ...
-    def restore(self, stats: Stats) -> None: ...
-    def before_program_reset(self) -> None: ...
 
 
 class Peaks:

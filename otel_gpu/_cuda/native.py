@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from otel_gpu import _native
 from otel_gpu._cuda import driver
-from otel_gpu._cuda.memory import Reader, Stats, plain_counters, restore
+from otel_gpu._cuda.memory import PeakTracker, Reader, Stats, plain_counters, restore
 from otel_gpu._native import Helper
 from otel_gpu._native.cache import NativeError
+from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.patching import unwrapped
 
 #: As shares of the GPU time: the largest standard error of an idle time, and the most time that may go unsampled.
@@ -19,12 +20,17 @@ _SAMPLE_NS = 1_400_000  # what a span's edges may leave unsampled
 
 
 def checked_helper(index: int, read: Reader) -> Helper:
-    """Raises NativeError if there is none for that device."""
+    """Raises NativeError if there is none, or unless it reads every counter of that device as torch does."""
     helper = _native.load()
-    _native.check(
-        helper, index, lambda: {path: (c["current"], c["peak"]) for path, c in plain_counters(read(index))}
-    )
-    return helper
+    try:
+        for _ in range(5):  # another thread may allocate between two readings
+            torchs_own = {path: (c["current"], c["peak"]) for path, c in plain_counters(read(index))}
+            if helper.counters(index) == torchs_own:
+                return helper
+    except RuntimeError as error:
+        reraise_interrupt()
+        raise NativeError(f"the helper can't read the allocator ({str(error).splitlines()[0]})") from None
+    raise NativeError("the helper's reading of the allocator differs from torch's")
 
 
 def status() -> tuple[bool, str]:
@@ -58,6 +64,9 @@ class NativeTracker:
 
     def restore(self, stats: Stats) -> None:
         restore(stats, self._erased())
+
+
+Tracker = PeakTracker | NativeTracker
 
 
 class Samples(NamedTuple):

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import pathlib
 import sys
-from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
 from otel_gpu._config import settings
@@ -61,14 +60,3 @@ def _load(file: str) -> Helper:
     spec = importlib.util.spec_from_file_location(cache.MODULE, file)
     assert spec is not None  # as for any file that ends in .so
     return cast(Helper, importlib.util.module_from_spec(spec))
-
-
-def check(helper: Helper, index: int, torchs_own: Callable[[], Mapping[Path, tuple[int, int]]]) -> None:
-    """Raises NativeError unless it reads every counter of that device as torch does."""
-    try:
-        # Another thread may allocate between two readings.
-        if not any(helper.counters(index) == torchs_own() for _ in range(5)):
-            raise NativeError("the helper's reading of the allocator differs from torch's")
-    except RuntimeError as error:
-        reraise_interrupt()
-        raise NativeError(f"the helper can't read the allocator ({str(error).splitlines()[0]})") from None

@@ -127,5 +127,5 @@ def test_a_process_that_crashes_or_hangs_fails_its_checks(tmp_path, monkeypatch)
     found, trouble = processes.on_one_card("first", tmp_path, {"PYTHONPATH": str(tmp_path)})
     assert (found, trouble) == ({}, "its process ended with status 3: OSError: no driver")
     (tmp_path / "sitecustomize.py").write_text("import time\ntime.sleep(600)")
-    monkeypatch.setattr(processes, "PATIENCE", 0)
+    monkeypatch.setattr(processes, "TIMEOUT", 0)
     assert "had not ended" in processes.on_one_card("first", tmp_path, {"PYTHONPATH": str(tmp_path)})[1]

@@ -17,7 +17,7 @@ from otel_gpu._cli._checks.results import Outcome, compared
 from otel_gpu._config import settings
 
 #: Seconds after which a process counts as hung. A healthy one takes ten or twenty.
-PATIENCE = 180.0
+TIMEOUT = 180.0
 # The user's settings could switch a figure off, or send the checks' spans to their backend.
 _DROPPED = (
     "OTEL_",
@@ -36,7 +36,7 @@ def _run(part: str, folder: Path, each: Sequence[Mapping[str, str]]) -> str | No
     """Runs a process for each set of variables, all at once. Says what went wrong, if anything did."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)}
     command = [sys.executable, "-m", __package__, part, str(folder)]
-    deadline, processes = time.monotonic() + PATIENCE, []
+    deadline, processes = time.monotonic() + TIMEOUT, []
     with (log := folder / f"{part}.log").open("w") as output:
         try:
             for variables in each:
@@ -45,7 +45,7 @@ def _run(part: str, folder: Path, each: Sequence[Mapping[str, str]]) -> str | No
                 )
             while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
                 if time.monotonic() > deadline:
-                    return f"its process had not ended after {PATIENCE:.0f} s"
+                    return f"its process had not ended after {TIMEOUT:.0f} s"
                 time.sleep(0.05)
         finally:
             for process in processes:

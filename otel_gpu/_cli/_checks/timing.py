@@ -11,7 +11,6 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from otel_gpu._cli._checks.results import SIMULATED, Outcome, compared, skipped
 from otel_gpu._cli._checks.work import Products, figure, ms_since, traced
-from otel_gpu._config import settings
 from otel_gpu._core.span import span
 from otel_gpu._model import names
 from otel_gpu._util.text import duration
@@ -77,7 +76,7 @@ def no_waiting(work: Products) -> Outcome:
 
 
 def timeline(work: Products) -> Outcome:
-    with traced(settings.TIMELINE, "always") as spans:
+    with traced(OTEL_GPU_TIMELINE="always") as spans:
         stream, origin = torch.cuda.current_stream(), time.time_ns()
         work.queue(_WORK_MS / 2)
         marks = [stream.record_event()]
@@ -100,7 +99,7 @@ def timeline(work: Products) -> Outcome:
 
 def _idle(work: Products, pause: float) -> Outcome:
     empty = 0.0
-    with traced(settings.IDLE, "true") as spans:
+    with traced(OTEL_GPU_IDLE="true") as spans:
         start = time.perf_counter()
         with span("call"):
             work.queue(_WORK_MS)

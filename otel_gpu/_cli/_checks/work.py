@@ -6,11 +6,11 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 from opentelemetry.sdk.trace import ReadableSpan
 
-from otel_gpu._config.variables import Variable
 from otel_gpu.testing import capture
 
 _SIDE = 4096
@@ -50,18 +50,12 @@ def ms_since(start: float) -> float:
 
 
 @contextlib.contextmanager
-def traced(setting: Variable[object] | None = None, value: str = "") -> Iterator[dict[str, ReadableSpan]]:
-    """Starts with the device idle. After the block, the dictionary has its spans by name."""
+def traced(**variables: str) -> Iterator[dict[str, ReadableSpan]]:
+    """Starts with the device idle, and those variables set. After the block, the dictionary has its spans by name."""
     found: dict[str, ReadableSpan] = {}
-    try:
-        if setting is not None:
-            os.environ[setting.name] = value
-        torch.cuda.synchronize()
-        with capture(timeout=10) as spans:
-            yield found
-    finally:
-        if setting is not None:
-            del os.environ[setting.name]
+    torch.cuda.synchronize()
+    with mock.patch.dict(os.environ, variables), capture(timeout=10) as spans:
+        yield found
     found |= {span.name: span for span in spans}
 
 
