@@ -9,8 +9,8 @@ from typing import Protocol
 from otel_gpu._config import state
 from otel_gpu._cuda import allocator, driver
 from otel_gpu._cuda.devices import Device, devices
-from otel_gpu._util import threads
-from otel_gpu._util.log import warn_once
+from otel_gpu._util import imports, threads
+from otel_gpu._util.log import own_failure, warn_once
 
 #: The names in `torch._C` without which nothing can be measured.
 REQUIRED = (
@@ -32,14 +32,18 @@ torch: ModuleType | None = None
 #: Segments that opened before their device had a context. The device's first use adopts them.
 early: dict[Early, None] = {}
 lock = threads.RLock()
-_bound = False
+_bound = _awaited = False
 
 
 def bind() -> None:
-    """Looks for torch until the program has wholly imported it. It never imports it, or waits for its import."""
-    global torch, _bound
-    imported = None if _bound else sys.modules.get("torch")
-    if imported is None or getattr(imported.__spec__, "_initializing", False):
+    """Takes torch now, or as the program's import of it ends. It never imports it, or waits for its import."""
+    global torch, _bound, _awaited
+    if _bound:
+        return
+    if (imported := sys.modules.get("torch")) is None or imports.is_being_imported("torch"):
+        if not _awaited:  # the next span could come after the program has reset an open span's peak
+            _awaited = True
+            imports.when_imported("torch", _bind_after_import)
         return
     with lock:
         if getattr(getattr(imported, "version", None), "cuda", None) is None:
@@ -55,9 +59,18 @@ def bind() -> None:
         _bound = True
 
 
+def _bind_after_import() -> None:
+    try:
+        bind()
+    except Exception:
+        own_failure()
+
+
 def release() -> None:
     """Unwraps the allocator's functions, unless they hold peaks that a span has erased from its counters."""
-    global torch, _bound
+    global torch, _bound, _awaited
+    imports.cancel("torch", _bind_after_import)
+    _awaited = False
     with lock:
         if not devices:
             allocator.unwrap()
