@@ -108,10 +108,6 @@ class ActiveSpan:
     policy = Policy()
     #: Its number, if it is a training step.
     step: int | None = None
-    #: The application's provider gets nothing of it, and it is never OpenTelemetry's current span.
-    hidden = False
-    #: For a `with` block: gives None once the program has let go of it, and so can't leave it any more.
-    scope: Callable[[], object] | None = None
 
     def __init__(self, spec: Spec, name: str, function: str | None = None) -> None:
         # Python reads and writes a field much faster if the class has no default for it.
@@ -121,6 +117,10 @@ class ActiveSpan:
         self.function = function
         self.entry: Entry[ActiveSpan] | None = None
         self.in_generator = False
+        #: The application's provider gets nothing of it, and it is never OpenTelemetry's current span.
+        self.hidden = False
+        #: For a `with` block: gives None once the program has let go of it, and so can't leave it any more.
+        self.scope: Callable[[], object] | None = None
         self.end_ns = 0
         #: Exported only if it fails.
         self.muted = False

@@ -21,6 +21,8 @@ MAX_SPANS = 32_768
 MAX_BYTES = 128 * 1024 * 1024
 _HEAVY_BYTES = 1024  # lighter spans are bounded by their number
 _BEHIND = 2048
+#: Spans that pile up past this grow old enough to bring on Python's full collections.
+_A_TURNS_WORTH = 128
 
 _POLL = 0.1  # each turn must win the GIL and warm the caches, so few long ones cost least
 _LINGER = 1.0  # polling this long after the last span spares callers the cost of a wake-up
@@ -194,7 +196,7 @@ def submit_span(usage: Usage, weight: int, on_settled: Callable[[], None]) -> No
     if not usage.ended:  # no jump from here to the append: Python 3.10 can be interrupted at any
         usage.ended, usage.on_settled = True, on_settled
         resolver.inbox.append(usage)
-    if resolver.parked:
+    if resolver.parked or (waiting >= _A_TURNS_WORTH and resolver.asleep):
         resolver.wake()
 
 

@@ -24,6 +24,8 @@ REQUIRED = (
 
 
 class Early(Protocol):
+    has_peak: bool
+
     def adopt(self, device: Device) -> None: ...
 
 
@@ -32,18 +34,13 @@ torch: ModuleType | None = None
 #: Segments that opened before their device had a context. The device's first use adopts them.
 early: dict[Early, None] = {}
 lock = threads.RLock()
-_bound = _awaited = False
+_bound = False
 
 
 def bind() -> None:
-    """Takes torch now, or as the program's import of it ends. It never imports it, or waits for its import."""
-    global torch, _bound, _awaited
-    if _bound:
-        return
-    if (imported := sys.modules.get("torch")) is None or imports.is_being_imported("torch"):
-        if not _awaited:  # the next span could come after the program has reset an open span's peak
-            _awaited = True
-            imports.when_imported("torch", _bind_after_import)
+    """Takes torch if the program has wholly imported it. It never imports it, or waits for its import."""
+    global torch, _bound
+    if _bound or (imported := sys.modules.get("torch")) is None or imports.is_being_imported("torch"):
         return
     with lock:
         if getattr(getattr(imported, "version", None), "cuda", None) is None:
@@ -56,7 +53,17 @@ def bind() -> None:
             if state.settings.memory == "peak":
                 allocator.protect_peaks(imported, find_device)
             torch = imported
+            if imported.cuda.is_initialized():  # the program may have reset the counters unseen
+                for segment in list(early):
+                    segment.has_peak = False
         _bound = True
+
+
+def bind_on_import() -> None:
+    """Without it, a span in which torch is imported and CUDA starts has no peak."""
+    if "torch" not in sys.modules or imports.is_being_imported("torch"):
+        imports.cancel("torch", _bind_after_import)
+        imports.when_imported("torch", _bind_after_import)
 
 
 def _bind_after_import() -> None:
@@ -68,9 +75,8 @@ def _bind_after_import() -> None:
 
 def release() -> None:
     """Unwraps the allocator's functions, unless they hold peaks that a span has erased from its counters."""
-    global torch, _bound, _awaited
+    global torch, _bound
     imports.cancel("torch", _bind_after_import)
-    _awaited = False
     with lock:
         if not devices:
             allocator.unwrap()

@@ -25,6 +25,8 @@ _PROBE_INTERVAL_NS = 500_000_000
 class Segment(PendingEvent):
     """An interrupt may cut `open` or `close` short at any point. A further `close` then cleans up."""
 
+    has_peak = True
+
     def __init__(self, usage: Usage, index: int | None, stream: torch.Stream | None) -> None:
         PendingEvent.__init__(self, usage)
         self._usage = usage
@@ -180,7 +182,7 @@ class Segment(PendingEvent):
             peak, current, reserved, retries = (
                 tracker.now() if self._mark is None else tracker.since(self._mark)
             )
-            if self._mark is None and peak <= self._peak_before:
+            if (self._mark is None and peak <= self._peak_before) or (self._is_early and not self.has_peak):
                 peak = None
             self._memory = Memory(peak, start_bytes, current, reserved, retries - self._retries_before)
 

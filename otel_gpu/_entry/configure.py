@@ -7,6 +7,7 @@ from typing import Literal
 
 from otel_gpu._config import state
 from otel_gpu._core import components, tracers
+from otel_gpu._cuda import discovery
 from otel_gpu._export import setup
 from otel_gpu._export.setup import export
 from otel_gpu._instrumentation import table
@@ -56,6 +57,7 @@ def _start_unless_off() -> None:
         if not components.prepared:
             components.prepare()
         components.start()
+        discovery.bind_on_import()
 
 
 def set_level(level: Literal["off", "info", "debug"]) -> None:

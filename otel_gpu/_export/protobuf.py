@@ -20,7 +20,7 @@ _times = struct.Struct("<BQBQ").pack
 _fixed32, _fixed64 = struct.Struct("<I").pack, struct.Struct("<Q").pack
 _PARENT_IS_LOCAL, _PARENT_IS_REMOTE = 0x100, 0x300
 _SPAN_ATTRIBUTE = 9
-_MAX_REMEMBERED_TEXT = 256
+_MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 4096, 512
 
 
 def _varint(number: int) -> bytes:
@@ -60,20 +60,34 @@ def _attribute(number: int, key: str, value: object) -> bytes:
     return _field(number, _field(1, key) + _field(2, _value(value)))
 
 
-_remembered = functools.lru_cache(maxsize=4096, typed=True)(_attribute)
-
-
 def _attributes(number: int, attributes: Mapping[str, Any] | None) -> bytes:
-    parts: list[bytes] = []
-    for key, value in attributes.items() if attributes else ():
+    return b"".join(_attribute(number, *pair) for pair in attributes.items()) if attributes else b""
+
+
+#: A span's attributes, by key, value and type. A float rarely comes twice, so its key alone gives all but its bytes.
+_remembered: dict[object, bytes] = {}
+
+
+def _remember(key: str, value: Any) -> bytes:
+    made, kind = _attribute(_SPAN_ATTRIBUTE, key, value), type(value)
+    if len(_remembered) >= _MAX_REMEMBERED:
+        _remembered.clear()
+    if kind is float:
+        _remembered[key] = made[:-8]
+    elif len(made) <= _MAX_REMEMBERED_BYTES:
+        _remembered[key, value, kind] = made
+    return made
+
+
+def _add_attributes(parts: list[bytes], attributes: Mapping[str, Any]) -> None:
+    for key, value in attributes.items():
         kind = type(value)
-        if kind is int or kind is bool or (kind is str and len(value) <= _MAX_REMEMBERED_TEXT):
-            parts.append(_remembered(number, key, value))
-        elif kind is float:  # it rarely comes twice, and is the last eight bytes of its attribute
-            parts.append(_remembered(number, key, 0.0)[:-8] + _double(value))
+        if kind is int or kind is str or kind is bool:
+            parts.append(_remembered.get((key, value, kind)) or _remember(key, value))
+        elif kind is float:
+            parts.append(start + _double(value) if (start := _remembered.get(key)) else _remember(key, value))
         else:
-            parts.append(_attribute(number, key, value))
-    return b"".join(parts)
+            parts.append(_attribute(_SPAN_ATTRIBUTE, key, value))
 
 
 def _flags(of: SpanContext | None) -> bytes:
@@ -81,8 +95,8 @@ def _flags(of: SpanContext | None) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _name_and_kind(name: str, kind: Any) -> bytes:
-    return _field(5, name) + _field(6, kind.value + 1)
+def _name_and_kind(name: str, kind: int) -> bytes:
+    return _field(5, name) + _field(6, kind + 1)
 
 
 def _span(span: AnySpan) -> bytes:
@@ -91,11 +105,11 @@ def _span(span: AnySpan) -> bytes:
     parts = [
         *(b"\x0a\x10", context.trace_id.to_bytes(16, "big"), b"\x12\x08", context.span_id.to_bytes(8, "big")),
         b"" if parent is None else b"\x22\x08" + parent.span_id.to_bytes(8, "big"),
-        _name_and_kind(span.name, span.kind),
+        _name_and_kind(span.name, span.kind._value_),
         _times(0x39, span.start_time, 0x41, span.end_time),
-        _attributes(_SPAN_ATTRIBUTE, span.attributes),
         b"\x85\x01" + _flags(parent),
     ]
+    _add_attributes(parts, span.attributes or {})
     if len(context.trace_state):
         parts.append(_field(3, context.trace_state.to_header()))
     for event in span.events:

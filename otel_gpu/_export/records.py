@@ -32,12 +32,6 @@ class Sink(NamedTuple):
 class Record(trace.Span):
     """Its callers have cleaned the values, and end it once. Past a limit the oldest go, as in the SDK."""
 
-    instrumentation_scope = SCOPE
-    status = UNSET
-    events: Sequence[Event] = ()
-    links: Sequence[Link] = ()
-    dropped_attributes = dropped_events = dropped_links = 0
-
     def __init__(
         self,
         sink: Sink,
@@ -55,6 +49,11 @@ class Record(trace.Span):
         self.start_time = start_time
         self.end_time: int | None = None
         self.attributes: dict[str, Any] = {}
+        # Python reads a field much faster if the class has no default for it.
+        self.instrumentation_scope, self.status = SCOPE, UNSET
+        self.events: Sequence[Event] = ()
+        self.links: Sequence[Link] = ()
+        self.dropped_attributes = self.dropped_events = self.dropped_links = 0
 
     @property
     def resource(self) -> Resource:

@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from otel_gpu._compat.dynamo import compiling, keep_dynamo_out
 from otel_gpu._config.variables import Variable
@@ -14,9 +14,6 @@ from otel_gpu._core.components import Component
 from otel_gpu._util import imports
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
-
-if not TYPE_CHECKING:  # under `otel-gpu run` the hook is in place already, under a name of its own
-    imports = sys.modules.get("_otel_gpu_imports", imports)
 
 #: The entry points.
 CONFIGURE, INSTRUMENT, RUN, CAPTURE = "configure()", "instrument()", "otel-gpu run", "capture()"

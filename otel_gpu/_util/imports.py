@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
+if __name__ != "_otel_gpu_imports" and "_otel_gpu_imports" in sys.modules:  # its hook is in place already
+    sys.modules[__name__] = sys.modules["_otel_gpu_imports"]
 
 
 def is_being_imported(name: str) -> bool:

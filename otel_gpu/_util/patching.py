@@ -71,8 +71,11 @@ def _forwarder(like: FunctionType, target: _Target) -> FunctionType:
     if code.co_posonlyargcount:
         positional.insert(code.co_posonlyargcount, "/")
     parameters = [*positional, *(star or (["*"] if keywords else [])), *keywords, *stars]
-    source = f"lambda _otel_gpu: lambda {', '.join(parameters)}: _otel_gpu.function({', '.join(arguments)})"
-    made: CodeType = eval(source, {})(None).__code__
+    define, wait = ("async def", "await ") if code.co_flags & inspect.CO_COROUTINE else ("def", "")
+    call = f"{wait}_otel_gpu.function({', '.join(arguments)})"
+    source = f"def outer(_otel_gpu):\n {define} inner({', '.join(parameters)}): return {call}\n return inner"
+    exec(source, scope := dict[str, Any]())
+    made: CodeType = scope["outer"](None).__code__
     # `inspect.getsource` opens the same file by this name, but Dynamo does not take it for torch's own, and skip it.
     file = f"{os.sep}.{code.co_filename}" if code.co_filename.startswith(os.sep) else code.co_filename
     made = made.replace(co_name=code.co_name, co_filename=file, co_firstlineno=code.co_firstlineno)
