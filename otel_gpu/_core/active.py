@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
@@ -82,13 +83,25 @@ def _nearest_hidden(span: ActiveSpan | None) -> ActiveSpan | None:
     return span
 
 
-def _without_abandoned_blocks(within: Context) -> Context:
-    """Ends the blocks whose `__exit__` never ran, as when a signal handler raised just as that began."""
-    while (span := innermost(within)) is not None and span.scope is not None and span.scope() is None:
-        span.close(unfinished=True)
-        span.leave()
-        within = context.read()
-    return within
+def _is_abandoned(span: ActiveSpan) -> bool:
+    """A `with` block whose `__exit__` never ran, as when a signal handler raised just as that began."""
+    return (scope := span.scope) is not None and scope() is None
+
+
+def _end_abandoned() -> None:
+    for span in filter(_is_abandoned, open_spans()):
+        if (entry := span.entry) is not None:
+            entry.stale = True
+        span.close()
+
+
+#: For a weak reference to a block's scope. Written in Python, it would swallow a signal handler's exception.
+on_scope_freed: Callable[[object], object] | None = None
+
+
+def start() -> None:
+    global on_scope_freed
+    on_scope_freed = functools.partial(next, resolver.run_each(itertools.repeat(_end_abandoned)))
 
 
 #: Gives those of all threads, oldest first. It runs no bytecode.
@@ -166,8 +179,9 @@ class ActiveSpan:
             components.start()
 
         outer = context.read()
-        if ENTRY in outer:
-            outer = _without_abandoned_blocks(outer)
+        while outer and (block := innermost(outer)) is not None and _is_abandoned(block):
+            block.leave()  # before the resolver gets to it
+            outer = context.read()
         within = outer if spec.context is None else spec.context
         if JOINED in within:
             within = within[JOINED](self, within)  # type: ignore[operator]
@@ -276,7 +290,7 @@ class ActiveSpan:
         except Exception:
             own_failure()
         self.end_ns = self.end_ns or monotonic_ns()
-        self.observations, self.handle.owner, self._inner_failure = (), None, None
+        self.observations, self.handle.owner, self._inner_failure, self.scope = (), None, None, None
         # Skipping ancestors that have ended keeps a chain of tasks, each started by the last, from piling up.
         if (parent := self.parent) is not None and parent.end_ns:
             self.parent = parent = _nearest_open(parent)

@@ -26,6 +26,7 @@ class Core(components.Component):
     def start(self) -> None:
         finalizers.watch()
         resolver.start()
+        active.start()
         _hook_exit()
 
     def use_provider(self, provider: TracerProvider) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import sys
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+#: The instructions at which `with` and `async with` enter.
+_WITH = {dis.opmap.get(name) for name in ("SETUP_WITH", "BEFORE_WITH", "YIELD_FROM", "SEND")}
 
 
 class _Done:
@@ -57,8 +60,13 @@ class Scope:
         if not isinstance(use, ActiveSpan):
             return INVALID_SPAN
         use.in_generator = frame.f_code.co_flags & _GENERATOR != 0
-        use.scope = weakref.ref(self)
-        return use.handle if use.open() else INVALID_SPAN
+        if not use.open():
+            return INVALID_SPAN
+        if (
+            frame.f_code.co_code[frame.f_lasti] in _WITH
+        ):  # the statement holds us until it has called `__exit__`
+            use.scope = weakref.ref(self, active.on_scope_freed)
+        return use.handle
 
     def _leave(self, use: object, error: BaseException | None) -> None:
         if isinstance(use, ActiveSpan):

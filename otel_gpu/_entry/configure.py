@@ -38,7 +38,8 @@ def enter(entry: str, service_name: str | None) -> None:
             state.read_settings()
         if state.settings.disabled:
             return
-        setup.import_all()
+        if export.pipeline is None:
+            setup.import_all()
         with components.lock:
             if export.pipeline is None:
                 theirs = tracers.applications_provider()

@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 def import_all() -> None:
     """Call it before taking `components.lock`."""
     from otel_gpu._config import standard
-    from otel_gpu._export import otlp, provider  # noqa: F401
+    from otel_gpu._export import otlp
 
-    if standard.METRICS_EXPORTER.read():
-        importlib.import_module("otel_gpu._export.meters")
+    with standard.tidied():  # the SDK reads some variables as it is imported
+        importlib.import_module("otel_gpu._export.provider")
+        if standard.METRICS_EXPORTER.read():
+            importlib.import_module("otel_gpu._export.meters")
     if any(otlp.destination(signal).is_grpc for signal in ("traces", "metrics")):
         importlib.import_module("grpc")
 

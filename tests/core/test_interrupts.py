@@ -1,6 +1,7 @@
 """A signal handler, or another thread, raises in the middle of the library's code."""
 
 import asyncio
+import contextvars
 import ctypes
 import functools
 import signal
@@ -109,3 +110,15 @@ def test_an_exception_that_another_thread_injects_is_the_programs_and_a_bug_is_n
     )
     for bug in (lambda: [][0], lambda: next(iter(())), lambda: None.missing):
         assert not is_interrupt(caught(bug))
+
+
+def test_a_block_that_is_entered_by_hand_stays_open_though_its_object_is_dropped():
+    def by_hand():
+        block = otel_gpu.span("block").__enter__()
+        otel_gpu.flush()
+        otel_gpu.span("inside")(dir)()
+        block.end()
+
+    with capture() as spans:
+        contextvars.copy_context().run(by_hand)
+    assert spans[1].parent.span_id == spans[0].context.span_id

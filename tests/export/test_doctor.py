@@ -35,7 +35,7 @@ def test_all_is_well(programs, stack):
     assert ["OTEL_GPU_MEMORY", "passive", "environment"] in rows
     assert ["OTEL_GPU_LEVEL", "info", "default"] in rows
     assert ["OTEL_EXPORTER_OTLP_HEADERS", "api-key=***", "environment"] in rows
-    assert {"native", "NVML", "SIGTERM"} <= {row[0] for row in rows if row}
+    assert {"native", "NVML", "sigterm"} <= {row[0] for row in rows if row}
     assert "hunter" not in result.out + result.err
     assert "cuda:0" in result.out and "a test span was accepted" in result.out
     assert [span["name"] for span in stack.spans("otel-gpu-doctor", 1)] == ["otel_gpu.doctor"]

@@ -30,7 +30,7 @@ EVERY_KIND_OF_SPAN = """
     values = {"text": "héllo", "empty": "", "no": False, "zero": 0, "low": -(2**63), "nan": float("nan")}
     for _ in range(4):
         with span("root", attributes=values) as root:
-            light = "Record" in type(root._span).__name__
+            light = "Record" == type(root._span).__name__
             for kind in trace.SpanKind:
                 with span(kind.name, kind=kind) as child:
                     child.set_attributes(values)
@@ -57,7 +57,7 @@ EVERY_KIND_OF_SPAN = """
         except ValueError:
             pass
         with span("last") as last:
-            light |= "Record" in type(last._span).__name__
+            light |= "Record" == type(last._span).__name__
         if light:
             print("light")
 """

@@ -16,11 +16,14 @@ from otel_gpu.testing import capture
 def test_seeded_ranks_get_unique_ids_and_their_own_random_numbers(programs, receiver, provider):
     theirs = """
         from opentelemetry import trace
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from otel_gpu._export import otlp, pipeline, senders
+        class Exporter(pipeline.OtlpSender):  # the SDK's own draws from `random`, for any span
+            def export(self, spans):
+                self.send(senders.Batch([(span, span.resource) for span in spans]), 30)
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
         trace.set_tracer_provider(TracerProvider())
-        trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(Exporter(otlp.destination("traces"))))
     """
     code = """
         import random
@@ -112,10 +115,10 @@ def test_cloudpickle_carries_every_kind_to_another_process(programs):
         "_core.device.Segment.close",
         "_core.resolver.submit_span",
         "_core.device.DeviceUsage.figures",
-        "_outputs.attributes.Attributes.write",
+        "_model.finished.FinishedSpan.figures",
         "_core.failures.describe",
         "_core.failures.Failure.mark",
-        "_export.traces.weigh",
+        "_export.records.weigh",
     ],
 )
 def test_a_bug_in_the_library_gets_one_warning_and_the_program_goes_on(programs, broken):

@@ -216,6 +216,7 @@ def test_pictures_become_a_grid(monkeypatch, tmp_path):
 
 
 def test_folders_that_cannot_be_written_get_a_warning_each(monkeypatch, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "otel_gpu.training")
     (tmp_path / "file").touch()
     for name in ("OTEL_GPU_TENSORBOARD_DIR", "OTEL_GPU_TRAINING_LOG_FILE"):
         monkeypatch.setenv(name, str(tmp_path / "file" / name))

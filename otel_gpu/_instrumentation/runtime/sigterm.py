@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import pickle
 import platform
 import signal
 import sys
@@ -207,8 +208,8 @@ class Sigterm(Instrumentation):
 
     def _disarming(self, receive: Function) -> Function:
         def receive_task(*args: object) -> object:
-            task = receive(*args)
-            self._disarm()
+            if (task := receive(*args)) != pickle.dumps(None):  # which tells the worker to exit
+                self._disarm()
             return task
 
         return receive_task
