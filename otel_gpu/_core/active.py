@@ -88,10 +88,18 @@ def _is_abandoned(span: ActiveSpan) -> bool:
     return (scope := span.scope) is not None and scope() is None
 
 
+def _under_abandoned(span: ActiveSpan | None) -> bool:
+    """Whether it is such a block, or that of a generator which was suspended inside one."""
+    while span is not None and span.in_generator and not _is_abandoned(span):
+        span = span.parent
+    return span is not None and _is_abandoned(span)
+
+
 def _end_abandoned() -> None:
-    for span in filter(_is_abandoned, open_spans()):
+    for span in list(filter(_under_abandoned, open_spans())):
         if (entry := span.entry) is not None:
             entry.stale = True
+    for span in filter(_is_abandoned, open_spans()):
         span.close()
 
 
@@ -179,8 +187,8 @@ class ActiveSpan:
             components.start()
 
         outer = context.read()
-        while outer and (block := innermost(outer)) is not None and _is_abandoned(block):
-            block.leave()  # before the resolver gets to it
+        if outer and _under_abandoned(innermost(outer)):
+            _end_abandoned()  # before the resolver gets to it
             outer = context.read()
         within = outer if spec.context is None else spec.context
         if JOINED in within:
