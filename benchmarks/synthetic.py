@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from otel_gpu._analysis.model import Process, Span
+from otel_gpu._analysis.readers.roles import inferred_role
 from otel_gpu._model import names
 
 EPOCH_MS = 1_700_000_000_000
@@ -397,6 +398,7 @@ class _Rank:
                 gpu_ms,
                 attributes,
                 self.process,
+                role=inferred_role(entry.name, attributes),
             )
         )
 

@@ -50,7 +50,7 @@ ANALYSES: tuple[type[Analysis], ...] = (
 )
 #: These cost the whole run. Each can be the cause of those after it.
 _FATAL = ("hardware_error", "out_of_memory", "silent_rank", "hang", "nonfinite")
-_STATUS_SPANS = (names.STALL_SPAN, names.STOPPED_SPAN, names.HARDWARE_ERROR_SPAN)
+_STATUS_ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def analyse(spans: Iterable[Span]) -> tuple[Report, int]:
             if not span.ours:
                 others += 1
                 requests.offer(span)
-            elif span.name in _STATUS_SPANS:
+            elif span.role in _STATUS_ROLES:
                 for analysis in analyses:
                     analysis.add_status(span)
             elif not span.is_timeline:

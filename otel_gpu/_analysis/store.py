@@ -55,6 +55,7 @@ class Label(NamedTuple):
     peer: int | None = None
     module_class: str = ""
     background: bool = False  # another thread ran it, and the training loop did not wait
+    span_role: str = ""  # of work, as in `Span.role`
 
     @property
     def pairwise(self) -> bool:
@@ -147,7 +148,7 @@ class Store:
             records = self.processes[span.rank, span.process] = Records(span.rank, span.process, self.labels)
             records.world_size = int(span.amount(names.WORLD_SIZE) or 0)
         get = span.attributes.get
-        key = (span.name, get(names.STEP) is None, not get(names.FOLDED), *map(get, _IN_LABEL))
+        key = (span.name, span.role, get(names.STEP) is None, not get(names.FOLDED), *map(get, _IN_LABEL))
         try:
             position = self._known[key]
         except KeyError:
@@ -186,11 +187,10 @@ def label_of(span: Span) -> Label:
     throttled = str(get(names.GPU_THROTTLED, ""))
     if get(names.STEP) is not None:
         return Label(span.name, Role.STEP, stream, throttled, str(get(names.RUN_ID, "")))
-    if (operation := get(names.OPERATION)) is None and span.name != names.GRADIENT_WAIT_SPAN:
-        background = span.name == names.PREFETCH_SPAN or get(names.BACKGROUND) is True
-        return Label(
-            span.name, Role.WORK, stream, throttled, module_class=module_class(span), background=background
-        )
+    if (operation := get(names.OPERATION)) is None and span.role != names.WAIT_ROLE:
+        background = span.role == names.PREFETCH_ROLE or get(names.BACKGROUND) is True
+        label = Label(span.name, Role.WORK, stream, throttled, module_class=module_class(span))
+        return label._replace(background=background, span_role=span.role)
     role = Role.LAUNCH if get(names.ASYNC) is True else Role.FOLDED if get(names.FOLDED) else Role.WAIT
     group, members = str(get(names.GROUP, "")), str(get(names.GROUP_RANKS, ""))
     peer = span.amount(names.PEER)

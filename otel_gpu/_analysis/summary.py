@@ -87,11 +87,11 @@ class Summary:
             get(names.UNFINISHED) is True,
         )
         key, device = (span.name, module_class(span), False), device_of(span)
-        if span.name.startswith(names.FORWARD_SPAN):
+        if span.role == names.FORWARD_ROLE:
             self._held[key, device] += _HELD.pack(span.trace_id.encode(), *figures)
         else:
             self._count(key, device, span.trace_id, *figures)
-            if span.name == names.EVALUATION_SPAN:
+            if span.role == names.EVALUATION_ROLE:
                 self._evaluations.add(span.trace_id)
 
     def _count(

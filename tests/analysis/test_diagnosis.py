@@ -127,7 +127,7 @@ def test_a_rank_that_evaluates_while_the_others_wait_is_no_hang():
     spans = Job(Shape(), (on(0, "stuck", steps=[9]),)).spans
     (stopped,) = (one for one in spans if (one.rank, one.name) == (0, "otel_gpu.stopped"))
     late = stopped._replace(
-        name="forward", id=1, start=stopped.end - 9**9, end=stopped.end - 8**9, attributes={}
+        name="forward", role="forward", id=1, start=stopped.end - 9**9, end=stopped.end - 8**9, attributes={}
     )
     result = analyse([*spans, late])[0]
     assert (result.findings, "may be no hang" in result.unknowns[0]) == ([], True)
@@ -160,3 +160,10 @@ def test_damaged_spans_never_break_the_report(seed):
         0 <= one.get("share", 0) <= 1 for one in json.loads(result.against(result, 5).to_json())["findings"]
     )
     assert list(terminal.render(result))
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "gc", "compile", "loader"])
+def test_a_span_of_the_users_is_no_known_cause_whatever_its_name(kind):
+    spans = Job(Shape(), (Fault(kind, None, 150),)).spans
+    assert len(verdicts(spans)) == 1
+    assert verdicts([one._replace(role="") if one.name == FAULTS[kind] else one for one in spans]) == []

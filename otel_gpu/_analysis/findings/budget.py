@@ -131,7 +131,7 @@ class WallTime(Analysis):
     def add(self, span: Span) -> None:
         if names.STEP in span.attributes:
             self._values.add(span)
-        elif span.name == names.COMPILE_SPAN and len(self._recompiles) < 1000:
+        elif span.role == names.COMPILE_ROLE and len(self._recompiles) < 1000:
             function, reason = (
                 span.attributes.get(key) for key in (names.COMPILE_FUNCTION, names.COMPILE_REASON)
             )

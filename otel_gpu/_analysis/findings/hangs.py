@@ -44,7 +44,7 @@ class Hangs(Analysis):
     def add_status(self, span: Span) -> None:
         if span.is_stall:
             self._stalls[str(span.attributes.get(names.STALLED_SPAN, "")), span.rank] += 1
-        if span.name != names.HARDWARE_ERROR_SPAN:
+        if span.role != names.HARDWARE_ERROR_ROLE:
             reports = self._reports[span.rank, span.process]
             reports[:] = sorted([*reports, span], key=lambda report: report.end)[-20:]
 

@@ -41,7 +41,7 @@ class Hardware(Analysis):
             )
 
     def add_status(self, span: Span) -> None:
-        if span.name == names.HARDWARE_ERROR_SPAN:
+        if span.role == names.HARDWARE_ERROR_ROLE:
             card = span.process.host, span.rank, str(span.attributes.get(names.GPU_DEVICE, "A GPU"))
             self._errors[card].setdefault(str(span.attributes.get(names.ERROR_TYPE, "an error")), span)
 

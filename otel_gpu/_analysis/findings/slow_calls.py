@@ -41,7 +41,9 @@ _RESULTS = (
     "client.",
     "net",
 )
-_QUEUE = "(queue)"
+# The parts of a call that are causes in themselves. Any other goes by its span's name.
+_QUEUE, _COMPILE, _GC = "(queue)", "(compile)", "(gc)"
+_CAUSES = {names.COMPILE_ROLE: _COMPILE, names.GC_ROLE: _GC}
 
 _Traits = tuple[tuple[str, str | float], ...]
 
@@ -157,9 +159,9 @@ class SlowCalls(Analysis):
         """What sets the slow calls apart, and what to try."""
         extra_ms = median(call.ms for call in slow) - median(call.ms for call in usual)
         part, part_ms = _part(slow, usual, depths)
-        if part == names.COMPILE_SPAN:
+        if part == _COMPILE:
             return f"they spend {duration(part_ms)} in compile", ADVICE["recompile"]
-        if part == names.GC_SPAN:
+        if part == _GC:
             return f"they spend {duration(part_ms)} in gc, Python's garbage collector", ADVICE[
                 "gc_pause"
             ].split(" With")[0]
@@ -204,10 +206,7 @@ def _calls(records: Records) -> Iterator[tuple[tuple[str, str], Record, float]]:
     """The calls that ended well, without each name's first, which warms up."""
     keys = [(label.name, label.module_class) for label in records.labels]
     # These are causes of other calls' time. And a rank that waits long for another is not the slow one.
-    judged = [
-        label.role == Role.WORK and label.name not in (names.GC_SPAN, names.COMPILE_SPAN)
-        for label in records.labels
-    ]
+    judged = [label.role == Role.WORK and label.span_role not in _CAUSES for label in records.labels]
     first: dict[tuple[str, str], int] = {}
     for record in records:
         if record.start < first.get(keys[record.label], math.inf):
@@ -228,7 +227,8 @@ def _look_inside(records: Records, calls: dict[int, _Call], depths: dict[str, in
         path: list[str] = []
         above = record
         while above.id not in calls and above.parent in related and len(path) < 100:
-            path.append(records.labels[above.label].name)
+            label = records.labels[above.label]
+            path.append(_CAUSES.get(label.span_role, label.name))
             above = related[above.parent]
         if (call := calls.get(above.id)) is None:
             continue
@@ -255,8 +255,8 @@ def _count_overlap(records: Records, calls: dict[int, _Call]) -> None:
     starts = [call.record.start for call in ordered]
     longest = max(call.record.end - call.record.start for call in ordered)
     for other in records:
-        other_name = records.labels[other.label].name
-        if other_name not in (name, names.GC_SPAN):
+        label = records.labels[other.label]
+        if (other_name := _CAUSES.get(label.span_role, label.name)) not in (name, _GC):
             continue
         for call in ordered[bisect_left(starts, other.start - longest) : bisect_right(starts, other.end)]:
             own = call.record
@@ -267,7 +267,7 @@ def _count_overlap(records: Records, calls: dict[int, _Call]) -> None:
                 if other_name == name:
                     call.others_open += shared / (own.end - own.start)
                 else:
-                    call.parts[names.GC_SPAN] += shared / 1e6
+                    call.parts[_GC] += shared / 1e6
 
 
 def _part(slow: list[_Call], usual: list[_Call], depths: dict[str, int]) -> tuple[str, float]:
@@ -279,7 +279,7 @@ def _part(slow: list[_Call], usual: list[_Call], depths: dict[str, int]) -> tupl
         extra = [call.parts.get(name, 0) - normal for call in slow]
         explained = [ms for ms, call in zip(extra, slow, strict=True) if ms >= (call.ms - usual_ms) / 2]
         if len(explained) > len(slow) / 2:
-            cause = name in (names.COMPILE_SPAN, names.GC_SPAN, _QUEUE)
+            cause = name in (_COMPILE, _GC, _QUEUE)
             found.append((cause, depths.get(name, 0), median(explained), name))
     *_, ms, name = max(found, default=(False, 0, 0.0, ""))
     return name, ms

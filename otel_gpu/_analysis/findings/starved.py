@@ -121,7 +121,7 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
         if record.parent in known:
             known.add(record.id)
             continue
-        if label.name in CAUSES or label.role == Role.WAIT:
+        if label.span_role in CAUSES or label.role == Role.WAIT:
             known.add(record.id)
         elif record.id not in idle and not 0.5 < record.ms / usual_ms.get(record.label, math.inf) < 2:
             continue

@@ -135,7 +135,7 @@ def _sentence(culprits: list[Culprit]) -> str:
 def _advice(culprit: Culprit) -> str:
     if culprit.kind != "straggler":
         return ADVICE[culprit.kind]
-    if culprit.span == names.DATALOADER_SPAN:
+    if any(phase == ("data", culprit.span) for phase in culprit.phases):
         return "Look at this rank's shard of the data, its disk or network mount, and its host's free cores."
     if culprit.span in (BETWEEN_STEPS, culprit.example.name):
         return (

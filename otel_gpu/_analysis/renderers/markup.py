@@ -15,7 +15,6 @@ from otel_gpu._model import names
 from otel_gpu._util.text import ABSENT, duration, plain, size
 
 _LONGEST_TEXT = 2000
-_WAITS = (names.GRADIENT_WAIT_SPAN, names.COLLECTIVE_WAIT_SPAN)
 
 
 class Bar(NamedTuple):
@@ -56,4 +55,4 @@ def _bars(node: Node, timeline: Timeline) -> Iterator[Bar]:
 
 def _is_wait(span: Span) -> bool:
     blocking = names.OPERATION in span.attributes and span.attributes.get(names.ASYNC) is not True
-    return blocking or span.name in _WAITS
+    return blocking or span.role == names.WAIT_ROLE

@@ -111,7 +111,7 @@ class Track:
             while upcoming is not None and (upcoming.start < step.end or upcoming.start <= step.start):
                 record, upcoming = upcoming, next(records, None)
                 label = labels[record.label]
-                if label.name == names.GC_SPAN:  # it stops all threads
+                if label.span_role == names.GC_ROLE:  # it stops all threads
                     spans += [record] * (record.start >= (since or step.start))
                 elif label.background or record.parent in background:
                     background.add(record.id)

@@ -64,7 +64,7 @@ class LastSeen:
 
     @property
     def terminated(self) -> bool:
-        return self.report is not None and self.report.name == names.STOPPED_SPAN
+        return self.report is not None and self.report.role == names.STOPPED_ROLE
 
     @property
     def busy_ms(self) -> float:
@@ -78,9 +78,7 @@ class LastSeen:
             return 0.0
         labels, later = self.records.labels, self.records.by_start(self.last_step_end)
         ends = (
-            one.end
-            for one in later
-            if not one.state and labels[one.label].name.startswith(names.FORWARD_SPAN)
+            one.end for one in later if not one.state and labels[one.label].span_role == names.FORWARD_ROLE
         )
         return (max(ends, default=self.last_step_end) - self.last_step_end) / 1e6
 

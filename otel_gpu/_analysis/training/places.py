@@ -9,11 +9,11 @@ from otel_gpu._model import names
 BETWEEN_STEPS = "(between steps)"
 CATEGORIES = ("data", "compute", "communication", "checkpoint", "compile", "gc", "untraced")
 CAUSES = {
-    names.DATALOADER_SPAN: "data",
-    names.CHECKPOINT_SAVE_SPAN: "checkpoint",
-    names.CHECKPOINT_LOAD_SPAN: "checkpoint",
-    names.COMPILE_SPAN: "compile",
-    names.GC_SPAN: "gc",
+    names.DATA_ROLE: "data",
+    names.SAVE_ROLE: "checkpoint",
+    names.LOAD_ROLE: "checkpoint",
+    names.COMPILE_ROLE: "compile",
+    names.GC_ROLE: "gc",
 }
 _DEEPEST = 32
 
@@ -46,22 +46,22 @@ class Places(list[Place]):
 
     def __init__(self) -> None:
         super().__init__([Place((), BETWEEN_STEPS, Phase("untraced", BETWEEN_STEPS), False)])
-        self._positions: dict[tuple[int | None, str, bool], int] = {}
+        self._positions: dict[tuple[int | None, str, str, bool], int] = {}
 
     def step(self, name: str) -> int:
-        if (None, name, False) not in self._positions:
-            self._positions[None, name, False] = len(self)
+        if (key := (None, name, "", False)) not in self._positions:
+            self._positions[key] = len(self)
             self.append(Place((), name, Phase("compute", name), False))
-        return self._positions[None, name, False]
+        return self._positions[key]
 
-    def under(self, parent: int, name: str, waiting: bool) -> int:
-        if (position := self._positions.get((parent, name, waiting))) is None:
+    def under(self, parent: int, name: str, role: str, waiting: bool) -> int:
+        if (position := self._positions.get((parent, name, role, waiting))) is None:
             above = self[parent]
             if above.waiting or (len(above.path) >= _DEEPEST and not waiting):
                 return parent
             phase = above.phase if above.path else Phase("compute", name)
-            if name in CAUSES and phase.category != "compile":  # the compiler makes its own garbage
-                phase = Phase(CAUSES[name], name)
-            position = self._positions[parent, name, waiting] = len(self)
+            if role in CAUSES and phase.category != "compile":  # the compiler makes its own garbage
+                phase = Phase(CAUSES[role], name)
+            position = self._positions[parent, name, role, waiting] = len(self)
             self.append(Place((*above.path, name), name, phase, waiting))
         return position

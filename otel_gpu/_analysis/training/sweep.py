@@ -17,7 +17,7 @@ Key = tuple[str, int]
 Meetings = dict[tuple[str, str], dict[Key, tuple[float, float]]]
 _CLOSES, _TAKES_NO_TIME, _OPENS = range(3)
 _WAITS = (Role.WAIT, Role.FOLDED)
-_PAUSES = (names.GC_SPAN, names.COMPILE_SPAN, names.DATALOADER_SPAN)
+_PAUSES = (names.GC_ROLE, names.COMPILE_ROLE, names.DATA_ROLE)
 
 
 class Iteration(NamedTuple):
@@ -81,7 +81,7 @@ class Sweep:
                 has_waits |= label.role in _WAITS
                 if label.role == Role.FOLDED and not span.on_side_stream:
                     folded.setdefault(span.record.parent, []).append(index)
-            elif label.name in _PAUSES:
+            elif label.span_role in _PAUSES:
                 paused[label.name] = paused.get(label.name, 0) + span.record.host_ms
         now, work_ms = start, 0.0
         for moment, change, index in events:
@@ -133,7 +133,7 @@ class Sweep:
             if span is step:
                 place = own
             elif label.role != Role.LAUNCH:
-                place = self._places.under(place, label.name, label.role in _WAITS)
+                place = self._places.under(place, label.name, label.span_role, label.role in _WAITS)
             by_id[record.id] = place
             where.append(place)
             beside = span.on_side_stream and (label.role != Role.WAIT or label.group in self._waited)
