@@ -24,6 +24,12 @@ groups:
             or on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_peak_bytes
           ) / on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_limit_bytes
 
+      # The Collector still serves it, so it is the process that has stopped exporting, with no record of its end.
+      - record: instance:otel_gpu_process:vanished
+        expr: >
+          max by (job, instance, distributed_rank) (otel_gpu_process_running) == 1
+          and on (job, instance) otel_gpu_heartbeat_seconds == otel_gpu_heartbeat_seconds offset 3m
+
       # It names no rank: when one is stuck, all the others stand still too.
       - alert: JobStalled
         expr: >
@@ -57,6 +63,21 @@ groups:
           host: &host >-
             {{ with printf "target_info{job=%q,instance=%q}" $labels.job $labels.instance
             | printf "last_over_time(%s[1h])" | query }}{{ . | first | label "host_name" }}{{ end }}
+
+      # It lasts beyond the five minutes for which the Collector serves the process, unless that speaks again.
+      - alert: ProcessVanished
+        expr: >
+          max_over_time(instance:otel_gpu_process:vanished[15m])
+          unless on (job, instance) instance:otel_gpu_heartbeats:changes3m
+          unless on (job, instance) min_over_time(otel_gpu_process_running[15m]) == 0
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            A process of {{ $labels.job }}{{ with $labels.distributed_rank }} (rank {{ . }}){{ end }} stopped
+            exporting, and recorded no exit.
+          description: Read the scheduler's log and the host's kernel log. otel-gpu report says where it was.
+          host: *host
 
       - alert: GpuMemoryNearLimit
         expr: >

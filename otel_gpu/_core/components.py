@@ -33,6 +33,9 @@ class Component:
     def wrap_up(self) -> None:
         """The last spans are about to be collected: end those that are held back."""
 
+    def ending(self) -> None:
+        """The process ends, or `shutdown()` was called. The last spans are in, and the last flush follows."""
+
     def start_over(self) -> None:
         """A `capture()` block begins or has ended: the spans so far say nothing of those to come."""
 

@@ -60,7 +60,11 @@ def _hook_exit() -> None:
     if util is not None:
         # Its children leave by os._exit, and clear the finalizers that they have when they begin.
         util.register_after_fork(_at_child_exit, _hook_child_exit)
-        if sys.modules["multiprocessing"].parent_process() is not None:
+        # A spawned child has no parent yet while it imports the program.
+        if (
+            sys.modules["multiprocessing"].parent_process() is not None
+            or "--multiprocessing-fork" in sys.orig_argv
+        ):
             _hook_child_exit(_at_child_exit)
 
 
@@ -136,6 +140,7 @@ def finish(timeout: float, *, cut_open_spans: bool = True, gpu_timeout: float = 
     try:
         deadline = monotonic() + timeout
         last_drain(timeout, gpu_timeout, cut_open_spans)
+        components.tell_each(lambda component: component.ending())
         requests = _start_flushing(last=True)
         _wait(requests, deadline)
         for request in requests:

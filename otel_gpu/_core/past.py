@@ -29,7 +29,7 @@ def export(
     failure: Failure | str | None = None,
     always: bool = False,
     counted: bool = False,
-) -> None:
+) -> trace.Span:
     """Exports it as any other span, from any thread.
 
     Args:
@@ -55,3 +55,4 @@ def export(
         recorded = exported if exported.is_recording() else None
         outputs.write(span._replace(ids=exported.get_span_context(), exported=recorded))
     exported.end(end)
+    return exported

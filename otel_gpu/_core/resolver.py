@@ -39,7 +39,7 @@ class _Drain:
 
 class _Resolver:
     def __init__(self) -> None:
-        self.inbox: deque[PendingEvent | Usage | _Drain | Callable[[], None]] = deque()
+        self.inbox: deque[PendingEvent | Usage | _Drain | Callable[[], object]] = deque()
         #: Spans that have ended and wait for their events, with the bytes of the heavy ones.
         self.held: set[Usage] = set()
         self.heavy: dict[Usage, int] = {}
@@ -88,7 +88,7 @@ class _Resolver:
         losses.report_if_due()
         return pause
 
-    def _take(self, item: PendingEvent | Usage | _Drain | Callable[[], None], pace: Pace) -> None:
+    def _take(self, item: PendingEvent | Usage | _Drain | Callable[[], object], pace: Pace) -> None:
         if isinstance(item, PendingEvent):
             if (owner := item.owner) is not None:
                 owner.waiting += 1
@@ -200,7 +200,7 @@ def submit_span(usage: Usage, weight: int, on_settled: Callable[[], None]) -> No
         resolver.wake()
 
 
-def run(action: Callable[[], None]) -> None:
+def run(action: Callable[[], object]) -> None:
     """Has the resolver's thread do something short, after what was submitted before."""
     _resolver.inbox.append(action)
     _resolver.wake()

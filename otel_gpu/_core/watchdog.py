@@ -31,7 +31,9 @@ _DRIVER_TIMEOUT = 1.0
 _LONGEST_REPEAT = 600.0
 _REPORTS_PER_CHECK = 20
 _MAX_FRAMES = 60
+_SIGTERM = "otel_gpu._instrumentation.runtime.sigterm"
 _COLLECTIVE = (names.OPERATION, names.GROUP, names.GROUP_RANKS, names.SEQUENCE, names.PEER)
+_COLLECTIVE_INPUT = (names.PAYLOAD_BYTES, names.DTYPE)
 
 
 class Watched(Protocol):
@@ -85,7 +87,7 @@ class Watch:
     def stack(self) -> str:
         task = self.task and self.task()
         if task is not None and not getattr(task.get_coro(), "cr_running", False):
-            return _format([(frame, frame.f_lineno) for frame in _awaiting(task.get_coro())])
+            return as_text([(frame, frame.f_lineno) for frame in _awaiting(task.get_coro())])
         return stack_of(self.thread)
 
 
@@ -109,10 +111,14 @@ def frames_of(thread: int | None) -> list[tuple[FrameType, int]]:
 
 
 def stack_of(thread: int | None) -> str:
-    return _format(frames_of(thread))
+    """Up to our handler of SIGTERM, which is no place of the program's."""
+    frames = frames_of(thread)
+    return as_text(
+        list(itertools.takewhile(lambda each: each[0].f_globals.get("__name__") != _SIGTERM, frames))
+    )
 
 
-def _format(frames: list[tuple[FrameType, int]]) -> str:
+def as_text(frames: list[tuple[FrameType, int]]) -> str:
     return "".join(traceback.StackSummary.extract(frames[-_MAX_FRAMES:]).format())
 
 
@@ -123,7 +129,7 @@ def export(
     parent = None
     if span is not None:
         own = span.spec.attributes or {}
-        attributes = attributes | {key: own[key] for key in _COLLECTIVE if key in own}
+        attributes = attributes | {key: own[key] for key in _COLLECTIVE + _COLLECTIVE_INPUT if key in own}
         attributes[names.STALLED_SPAN], since_ns = span.name, max(since_ns, span.start_ns)
         # An unsampled span is never exported, so its stall gets a trace of its own.
         parent = span.handle if span.recording else None

@@ -24,6 +24,7 @@ from otel_gpu._core.span import span
 from otel_gpu._core.wrappers import named
 from otel_gpu._entry.configure import configure
 from otel_gpu._export.setup import export
+from otel_gpu._instrumentation.runtime.life import life
 from otel_gpu._instrumentation.runtime.threads import Request
 from otel_gpu._model import names
 from otel_gpu._util.log import own_failure
@@ -109,7 +110,9 @@ class Caller:
             return
         outer = context.get_current()
         try:
+            life.lend()
             _set_up(self._snapshot)
+            life.start()
             context.attach(TraceContextTextMapPropagator().extract(self._snapshot.parent, outer))
         except Exception:
             own_failure()
@@ -119,6 +122,8 @@ class Caller:
             context.attach(outer)
             if components.started:  # Ray kills its workers
                 lifecycle.flush_all(state.settings.exit_timeout, last=True)
+                if life.give_back():
+                    lifecycle.flush(state.settings.exit_timeout)
                 losses.report()
 
 

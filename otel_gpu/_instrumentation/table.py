@@ -14,6 +14,7 @@ from otel_gpu._instrumentation.libraries.transformers import Transformers
 from otel_gpu._instrumentation.runtime.children import Children
 from otel_gpu._instrumentation.runtime.collections import Collections
 from otel_gpu._instrumentation.runtime.hangs import Hangs
+from otel_gpu._instrumentation.runtime.life import life
 from otel_gpu._instrumentation.runtime.provider import StandInProvider
 from otel_gpu._instrumentation.runtime.sigterm import Sigterm
 from otel_gpu._instrumentation.runtime.threads import Threads
@@ -44,6 +45,7 @@ TABLE: tuple[Instrumentation, ...] = (
     Collections(),
     Threads(),
     Hangs(),
+    life,
     hardware,
     Sigterm(),
     Children(),

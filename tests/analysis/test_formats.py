@@ -101,7 +101,7 @@ def test_tempos_downloads_are_read(tmp_path):
     assert read(write(tmp_path / "api.json", {"trace": STANDARD, "metrics": {}})) == read(exact)
 
 
-def test_the_console_exporters_output_among_a_programs_own(programs, tmp_path):
+def test_the_console_exporters_output_among_a_programs_own(programs, tmp_path, no_records):
     result = programs.run(
         r"""
         otel_gpu.configure()

@@ -19,6 +19,7 @@ def process(rank, *, run="a", ends=MINUTES, **series):
     """One process's series, each a function of the minute, or a constant. None means that it is absent."""
     known = {
         "heartbeat": "otel_gpu_heartbeat_seconds{",
+        "running": "otel_gpu_process_running{",
         "inactive": f'otel_gpu_training_inactive_seconds{{training_run_id="{run}",',
         "waited": f'otel_gpu_training_time_seconds_total{{training_run_id="{run}",state="waiting",',
         "worked": f'otel_gpu_training_time_seconds_total{{training_run_id="{run}",state="working",',
@@ -78,6 +79,7 @@ def behind(rank):
 
 
 STALLED = 'alertname="JobStalled", training_run_id="a"'
+VANISHED = 'alertname="ProcessVanished", distributed_rank="1"'
 NEAR_LIMIT = 'alertname="GpuMemoryNearLimit", distributed_rank="0"'
 THROTTLED = 'alertname="GpuThrottled", distributed_rank="0", reason="hw_thermal"'
 ERROR = 'alertname="GpuHardwareError", distributed_rank="0", error_type="{}"'.format
@@ -86,6 +88,10 @@ LOST = 'alertname="SpansLost", reason="{}"'.format
 STORIES = {
     "a healthy job": (job(0.05, 0.08, 0.04, 0.06), []),
     "a job that ends": (job(0.05, 0.08, ends=10), []),
+    "a process that lives on": (process(0, running=1), []),
+    "a process that records its end": (process(0, running=lambda minute: int(minute < 10), ends=10), []),
+    "a process that is killed": (process(0, running=1) + process(1, running=1, ends=10), [VANISHED]),
+    "a process that is killed in its first minute": (process(1, running=1, ends=0), [VANISHED]),
     "a job that ends after a long save": (process(0, inactive=stuck_from(5), ends=14), []),
     "a stuck job": (process(0, inactive=stuck_from(5)) + process(1, inactive=stuck_from(5)), [STALLED]),
     "a job whose other rank died": (
@@ -151,6 +157,11 @@ def test_alerts_end_with_their_cause(tmp_path):
     series += process(0, run="b", xid_79=once_at(5, None), queue_full=once_at(5))
     alerts = [STALLED, THROTTLED, NEAR_LIMIT, ERROR("xid_79"), LOST("queue_full")]
     promtool(tmp_path, series, promql_expr_test=[fired(MINUTES + 1, alerts), fired(16, [])])
+
+
+def test_a_process_that_speaks_again_has_not_vanished(tmp_path):
+    series = process(1, running=1, heartbeat=lambda minute: 60 * (10 if 10 < minute < 15 else minute))
+    promtool(tmp_path, series, promql_expr_test=[fired(MINUTES + 1, [VANISHED]), fired(24, [])])
 
 
 def test_an_alert_says_who_how_much_and_where(tmp_path):

@@ -18,6 +18,7 @@ NOTABLE = {
     "nonfinite": {"name": "step", "attributes": {"training.nonfinite": True}},
     "recompile": {"name": names.COMPILE_SPAN, "attributes": {names.COMPILE_REASON: "size mismatch"}},
     "hardware error": {"name": names.HARDWARE_ERROR_SPAN},
+    "heartbeat": {"name": names.PROCESS_HEARTBEAT_SPAN, "attributes": {names.ROLE: names.PROCESS_ROLE}},
     "all at once": {
         "name": "otel_gpu.stall",
         "error": True,

@@ -19,7 +19,7 @@ TEN_SPANS = """
 REPORT = "    print(json.dumps([otel_gpu.flush(60), {k: n for k, n in losses.totals().items() if n}]))"
 
 
-def test_rejected_spans_are_counted_and_the_message_is_shown(programs, receiver, protocol):
+def test_rejected_spans_are_counted_and_the_message_is_shown(programs, receiver, protocol, no_records):
     receiver.rejects, receiver.message = lambda span: int(span.name) % 2, "too old\n\x1b[2J"
     result = programs.run(TEN_SPANS + REPORT, **receiver.settings(protocol))
     assert (result.value, receiver.names) == ([False, {"rejected": 5}], list("02468"))
@@ -48,7 +48,7 @@ def test_a_pause_longer_than_the_timeout_keeps_the_batch_and_no_flush_cuts_it_sh
 
 
 @pytest.mark.parametrize("trouble", ["hang", "pause"])
-def test_flush_and_exit_keep_their_deadlines(programs, receiver, protocol, trouble):
+def test_flush_and_exit_keep_their_deadlines(programs, receiver, protocol, trouble, no_records):
     receiver.answer, receiver.pauses = ("hang", []) if trouble == "hang" else (200, [600])
     code = TEN_SPANS + "    print(otel_gpu.flush(0.2)); sys.stdin.read(); print(otel_gpu.flush(0.2))"
     settings = receiver.settings(protocol) | {"OTEL_EXPORTER_OTLP_TIMEOUT": 0, "OTEL_GPU_EXIT_TIMEOUT": 0.5}

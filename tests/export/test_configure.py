@@ -78,7 +78,7 @@ def test_the_endpoint_and_protocol_follow_the_variables(monkeypatch, variables, 
     assert (to.url, to.is_grpc) == (url, is_grpc)
 
 
-def test_a_list_of_exporters_with_a_plug_in(programs, receiver):
+def test_a_list_of_exporters_with_a_plug_in(programs, receiver, no_records):
     info = programs.home / "plug-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plug\nVersion: 1\n")
@@ -107,7 +107,7 @@ def test_a_list_of_exporters_with_a_plug_in(programs, receiver):
         "OTEL_TRACES_SAMPLER=always_off",
     ],
 )
-def test_export_can_be_switched_off(programs, receiver, setting):
+def test_export_can_be_switched_off(programs, receiver, setting, no_records):
     result = programs.run(ONE_SPAN, **receiver.settings("http/protobuf"), **dict([setting.split("=")]))
     assert (receiver.requests, result.err) == ([], "")
 
@@ -195,7 +195,7 @@ def test_each_bad_setting_gets_one_warning_and_spans_still_arrive(programs, rece
     assert result.value == "sometimes"
 
 
-def test_an_applications_provider_is_kept_and_gets_our_spans_when_it_flushes(programs):
+def test_an_applications_provider_is_kept_and_gets_our_spans_when_it_flushes(programs, no_records):
     result = programs.run(
         """
         from opentelemetry import trace
@@ -231,7 +231,7 @@ def test_configure_twice_exports_once_and_starts_again_after_shutdown(programs):
     assert ([span["name"] for span in result.spans], result.err) == (["first", "second"], "")
 
 
-def test_trace_files_hold_what_the_otlp_exporter_sends(programs, receiver):
+def test_trace_files_hold_what_the_otlp_exporter_sends(programs, receiver, no_records):
     code = """
         from opentelemetry import trace
         otel_gpu.configure()

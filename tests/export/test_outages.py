@@ -16,7 +16,7 @@ SPANS = """
 
 @pytest.mark.parametrize("answer", ["refuse", "hang", 429, 503])
 def test_a_failing_collector_gets_one_warning_and_does_not_hold_the_exit(
-    programs, receiver, protocol, answer
+    programs, receiver, protocol, answer, no_records
 ):
     settings = receiver.settings(protocol)
     receiver.answer = answer
@@ -31,7 +31,7 @@ def test_a_failing_collector_gets_one_warning_and_does_not_hold_the_exit(
     assert settings["OTEL_EXPORTER_OTLP_ENDPOINT"] in line
 
 
-def test_export_resumes_when_the_collector_returns(programs, receiver, protocol):
+def test_export_resumes_when_the_collector_returns(programs, receiver, protocol, no_records):
     receiver.answer = 503
     code = """
         otel_gpu.configure()
@@ -66,7 +66,7 @@ def test_a_burst_of_ten_thousand_is_not_shed(programs, receiver, protocol):
     assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 10_000
 
 
-def test_what_a_full_queue_sheds_is_counted(programs, receiver):
+def test_what_a_full_queue_sheds_is_counted(programs, receiver, no_records):
     code = SPANS.replace("25", "3000")
     result = programs.run(
         code, **receiver.settings("http/protobuf"), OTEL_BSP_MAX_QUEUE_SIZE=5, OTEL_GPU_EXIT_TIMEOUT=60

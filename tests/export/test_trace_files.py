@@ -53,7 +53,7 @@ def test_the_limit_holds_over_all_processes_and_drops_only_the_oldest_of_our_fil
     assert max(numbers) == 599 and min(numbers) > 0
 
 
-def test_after_a_write_was_cut_short_the_next_begins_a_new_line(programs):
+def test_after_a_write_was_cut_short_the_next_begins_a_new_line(programs, no_records):
     result = programs.run("""
         import resource
         otel_gpu.configure()

@@ -54,6 +54,7 @@ SOME_CHANGES = {
     "diffusers": "diffusers.pipelines.pipeline_utils.DiffusionPipeline.__init_subclass__",
     "gc": "<gc callbacks>",
     "threads": "threading.Thread.start",
+    "process": "sys.exit",
     "sigterm": "<signals>",
     "children": "<inheritance>",
     "provider": "<provider>",
@@ -67,7 +68,9 @@ def test_each_instrumentation_installs_alone_and_leaves_nothing_behind(programs)
         installed, during, _ = found[each.name]
         assert installed == [each.name]
         assert each.name not in SOME_CHANGES or SOME_CHANGES[each.name] in during
-        assert not set(during) & set(SOME_CHANGES.values()) - CORE - {SOME_CHANGES.get(each.name)}
+        # faulthandler takes the fatal signals.
+        own = {SOME_CHANGES.get(each.name), "<signals>" if each.name == "process" else None}
+        assert not set(during) & set(SOME_CHANGES.values()) - CORE - own
     assert len(found["all"][0]) == len(TABLE) - 1
 
 

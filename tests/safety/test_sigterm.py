@@ -47,7 +47,7 @@ def test_spans_are_delivered_and_the_process_dies_of_the_signal(programs, wait):
     assert (result.out, result.err) == ("", "")
 
 
-def test_a_hung_collector_does_not_keep_the_process_alive(programs, receiver):
+def test_a_hung_collector_does_not_keep_the_process_alive(programs, receiver, no_records):
     receiver.answer = "hang"
     settings = receiver.settings("http/protobuf") | {"OTEL_EXPORTER_OTLP_TIMEOUT": 3_600_000}
     result = terminate(programs, -signal.SIGTERM, wait=IN_C, OTEL_GPU_EXIT_TIMEOUT=2, **settings)

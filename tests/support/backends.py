@@ -25,6 +25,7 @@ import yaml
 
 from tests.support.needs import missing, program
 
+RECORDS = "otel_gpu.process."
 CONFIG = Path(__file__).resolve().parents[2] / "collector"
 
 _ports_given = set()
@@ -202,14 +203,14 @@ class JaegerApi:
 
     def trace(self, trace_id, *, raw=False):
         """The spans that one trace has now, by start time."""
-        return self._read(f"traces/{trace_id}", raw_traces=str(raw).lower())
+        return self._read(f"traces/{trace_id}", records=True, raw_traces=str(raw).lower())
 
     def ui_trace(self, trace_id):
         """The trace as the UI gets it: `spans`, `processes` and `warnings`. Raises where the UI would."""
         (trace,) = json.loads(fetch(f"{self.url}/api/traces/{trace_id}"))["data"]
         return trace
 
-    def _read(self, route, **query):
+    def _read(self, route, records=False, **query):
         try:
             answer = json.loads(fetch(f"{self.url}/api/v3/{route}", **query))
         except urllib.error.HTTPError as error:
@@ -217,7 +218,7 @@ class JaegerApi:
                 if error.code == 404:
                     return []
                 raise
-        return sorted(_plain_spans(answer["result"]), key=lambda span: span["start"])
+        return sorted(_plain_spans(answer["result"], records), key=lambda span: span["start"])
 
 
 class Jaeger(Server, JaegerApi):
@@ -317,11 +318,14 @@ def prometheus(*targets):
         yield server
 
 
-def _plain_spans(traces):
+def _plain_spans(traces, records=False):
+    """Without a process's records of its life, unless they are asked for."""
     for group in traces.get("resourceSpans", []):
         resource = _attributes(group.get("resource", {}))
         for scope in group.get("scopeSpans", []):
             for span in scope.get("spans", []):
+                if not records and span.get("name", "").startswith(RECORDS):
+                    continue
                 status = span.get("status", {})
                 yield {
                     "name": span.get("name", ""),

@@ -19,10 +19,12 @@ PRELUDE = "import json, os, sys, time\nimport otel_gpu\n"
 GPU_PRELUDE = "import torch\nfrom tests import cudasim\nfrom tests.support import gpu\n"
 
 
-def spans_in(folder):
+def spans_in(folder, records=False):
     """The spans of a trace folder as plain dictionaries, in start order, less `gc`, which comes by chance."""
     lines = [line for file in Path(folder).glob("*.jsonl") for line in file.read_text().splitlines()]
-    spans = (span for line in lines for span in _plain_spans(json.loads(line)) if span["name"] != "gc")
+    spans = (
+        span for line in lines for span in _plain_spans(json.loads(line), records) if span["name"] != "gc"
+    )
     return sorted(spans, key=lambda span: span["start"])
 
 
@@ -114,6 +116,12 @@ class Programs:
         port = free_address().rsplit(":", 1)[1]
         options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         return self.finish(self.launch("-m", "torch.distributed.run", *options, *words, **settings))
+
+
+@pytest.fixture
+def no_records(monkeypatch):
+    """For a test that counts every span, which a process's records of its life would add to."""
+    monkeypatch.setenv("OTEL_GPU_DISABLE", "process")
 
 
 @pytest.fixture

@@ -39,7 +39,9 @@ class Receiver:
         spans = [
             s for resource in request.resource_spans for scope in resource.scope_spans for s in scope.spans
         ]
-        spans = [span for span in spans if span.name != "gc"]  # it comes by chance
+        spans = [
+            span for span in spans if span.name != "gc" and not span.name.startswith("otel_gpu.process.")
+        ]
         taken = [span for span in spans if not self.rejects(span)]
         self.spans += [span for span in taken if span.name != "gc"]  # which comes by chance
         partial = {"rejected_spans": len(spans) - len(taken), "error_message": self.message}

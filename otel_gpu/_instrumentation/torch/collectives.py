@@ -99,9 +99,7 @@ def _on_issuing(collective: groups.Collective) -> None:
         if names.GROUP not in span.attributes:
             span.attributes.update(collective.identity)
         return
-    attributes = {names.OPERATION: collective.operation, **collective.identity}
-    if collective.payload_bytes is not None:
-        attributes[names.PAYLOAD_BYTES] = collective.payload_bytes
+    attributes = {names.OPERATION: collective.operation, **collective.identity, **collective.payload}
     if collective.is_async:
         attributes[names.ASYNC] = True
     if is_receive := collective.operation == "recv":
@@ -169,9 +167,7 @@ def _around_function(
     try:
         if payload is not None:
             value = args[payload[0]] if payload[0] < len(args) else kwargs.get(payload[1])
-            size = groups.payload_bytes(value if isinstance(value, list | tuple) else [value])
-            if size is not None:
-                attributes[names.PAYLOAD_BYTES] = size
+            attributes |= groups.describe_payload(value if isinstance(value, list | tuple) else [value])
         if operation.startswith("recv"):
             finder.before_receive()
         span = CollectiveSpan(operation, attributes)

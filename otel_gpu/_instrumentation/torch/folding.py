@@ -48,6 +48,7 @@ class _Fold:
     def export(self) -> None:
         first, attributes = self.first, self.attributes | {names.FOLDED: self.count}
         attributes.pop(names.PAYLOAD_BYTES, None)
+        attributes.pop(names.DTYPE, None)
         if self.payload_bytes is not None:
             attributes[names.PAYLOAD_BYTES] = self.payload_bytes
         gpu = GpuFigures(

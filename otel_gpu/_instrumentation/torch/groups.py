@@ -6,7 +6,7 @@ import atexit
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,17 +43,17 @@ class Collective(NamedTuple):
     operation: str
     #: What its wait has too: the group, its ranks, the sequence number and the peer.
     identity: dict[str, AttributeValue]
-    payload_bytes: int | None
+    payload: dict[str, AttributeValue]
     is_async: bool
     results: list[Tensor]
 
 
-def payload_bytes(tensors: Iterable[object]) -> int | None:
-    sizes = [
-        each.numel() * each.element_size() if values.is_tensor(each) and not each.is_sparse else None  # type: ignore[attr-defined]
-        for each in tensors
-    ]
-    return sum(sizes) if sizes and None not in sizes else None  # type: ignore[arg-type]
+def describe_payload(tensors: Sequence[Any]) -> dict[str, AttributeValue]:
+    """Their size and the first one's type, unless one of them is no dense tensor."""
+    if not tensors or not all(values.is_tensor(each) and not each.is_sparse for each in tensors):
+        return {}
+    size = sum(each.numel() * each.element_size() for each in tensors)
+    return {names.PAYLOAD_BYTES: size, names.DTYPE: str(tensors[0].dtype).removeprefix("torch.")}
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
@@ -118,7 +118,7 @@ class _Group:
         # On the CPU a blocking call only starts here too, and its caller waits afterwards.
         on_cpu = all(tensor.is_cpu for tensor in (inputs or outputs)[:1])
         return Collective(
-            operation, identity, payload_bytes(payload), args.async_op or on_cpu, outputs or inputs
+            operation, identity, describe_payload(payload), args.async_op or on_cpu, outputs or inputs
         )
 
     def after(self, args: PostHookArgs) -> None:

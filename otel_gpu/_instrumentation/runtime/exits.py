@@ -1,0 +1,116 @@
+"""Why the program is ending. Python shows exit hooks an uncaught exception, but not an exit's status."""
+
+from __future__ import annotations
+
+import dis
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable
+from types import FrameType
+from typing import NamedTuple
+
+from otel_gpu._core import failures, watchdog
+from otel_gpu._util import threads
+from otel_gpu._util.log import own_failure
+from otel_gpu._util.patching import Function, Patches
+
+_Frames = Iterable[tuple[FrameType, int]]
+
+
+class Cause(NamedTuple):
+    by: str  # a value of `names.ENDED_BY`
+    status: int | None = None
+    failure: failures.Failure | None = None
+    stack: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.by == "exception" or (self.by == "exit" and bool(self.status))
+
+
+def _answers_sigterm(frames: _Frames) -> bool:
+    """Whether one of them is the program's handler."""
+    code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    return any(frame.f_code is code for frame, _ in frames)
+
+
+def _of_error(error: BaseException) -> Cause:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, SystemExit):
+        return _of_exit(error.code, error.__context__, frames)
+    by = (
+        "SIGTERM"
+        if _answers_sigterm(frames)
+        else "SIGINT"
+        if isinstance(error, KeyboardInterrupt)
+        else "exception"
+    )
+    return Cause(by, None, failures.describe(error))
+
+
+def _of_exit(code: object, handled: BaseException | None, frames: list[tuple[FrameType, int]]) -> Cause:
+    """A program that exits with a status while it handles an error has died of that error."""
+    status = code & 0xFF if isinstance(code, int) else int(code is not None)
+    if isinstance(handled, KeyboardInterrupt) or (status and isinstance(handled, Exception)):
+        return _of_error(handled)._replace(status=status)
+    message = failures.describe(SystemExit(code)) if isinstance(code, str) else None
+    return Cause("SIGTERM" if _answers_sigterm(frames) else "exit", status, message, watchdog.as_text(frames))
+
+
+class _Call:
+    """Lives in the frame of a call of `sys.exit`, and so for as long as its exception's traceback."""
+
+    def __init__(self, cause: Cause, uncaught: list[Cause]) -> None:
+        self.cause, self._uncaught = cause, uncaught
+
+    def __del__(self, frame: Function = sys._getframe) -> None:
+        if frame().f_back is None:  # the interpreter has dropped the exception, and no `except` clause
+            self._uncaught.append(self.cause)
+
+
+class Exits:
+    def __init__(self, patches: Patches) -> None:
+        # Of the main thread's latest call: itself while its exception lives, and its cause if nothing caught that.
+        self._latest: weakref.ref[_Call] | None = None
+        self._uncaught: list[Cause] = []
+        #: The program's outermost frame.
+        self._bottom: FrameType | None = None
+        for frame, _ in watchdog.frames_of(threading.main_thread().ident)[:1]:
+            self._bottom = frame if frame.f_globals.get("__name__") in ("__main__", "runpy") else None
+        patches.wrap(sys, "exit", self._wrap)
+
+    def _wrap(self, original: Function) -> Function:
+        def exit(*args: object, **kwargs: object) -> object:
+            try:
+                if threads.get_ident() == threading.main_thread().ident:
+                    callers = list(traceback.walk_stack(sys._getframe(1).f_back))[::-1]
+                    self._uncaught = []
+                    call = _Call(
+                        _of_exit(args[0] if args else None, sys.exc_info()[1], callers), self._uncaught
+                    )
+                    self._latest = weakref.ref(call)
+            except Exception:
+                own_failure()
+            return original(*args, **kwargs)
+
+        return exit
+
+    def cause(self) -> Cause:
+        if (in_flight := sys.exc_info()[1]) is not None:  # in `finally`, or in a child of multiprocessing
+            return _of_error(in_flight)
+        # pytest and interactive sessions set `last_value` too, and go on.
+        error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+        if error is not None and trace and trace.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+            return _of_error(error)
+        if self._uncaught:
+            return self._uncaught[0]
+        if threading.main_thread().is_alive():
+            return Cause("shutdown")
+        if (frame := self._bottom) and "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]:
+            return Cause("exit", 0)
+        if call := self._latest and self._latest():  # a cycle of references has kept the traceback
+            return call.cause
+        return Cause("SystemExit" if frame else "exit")
