@@ -163,7 +163,7 @@ def cases(count: int, seed: int, max_ranks: int) -> Iterator[Case]:
 
 
 def verdicts(shape: Shape, faults: tuple[Fault, ...] = ()) -> Verdicts:
-    spans = Job(shape, faults).spans
+    spans = Job(shape, faults, recorded=True).spans
     random.Random(0).shuffle(spans)
     return {(one.kind, rank) for one in analyse(spans)[0].findings for rank in one.ranks or [None]}
 

@@ -97,7 +97,10 @@ class _Open:
 
 
 class Job:
-    def __init__(self, shape: Shape, faults: tuple[Fault, ...] = (), *, traced: bool = True) -> None:
+    def __init__(
+        self, shape: Shape, faults: tuple[Fault, ...] = (), *, traced: bool = True, recorded: bool = False
+    ) -> None:
+        """Without `recorded`, the processes send no records of their own, as in release 0.1."""
         self.shape, self.faults, self.traced = shape, faults, traced
         self.meetings: dict[tuple[object, ...], _Meeting] = {}
         self.spans: list[Span] = []
@@ -111,9 +114,18 @@ class Job:
         self.end = max(max(rank.host, rank.gpu) for rank in self.ranks)
         #: The time after the first step.
         self.ms = self.end - max(rank.warm for rank in self.ranks)
+        stopped = self.end + max(5000, PATIENCE * shape.compute_ms)
         for rank in self.ranks:
+            if recorded:
+                rank.record(names.PROCESS_START_SPAN, 0)
+            if recorded and not rank.dead:
+                rank.record(
+                    names.PROCESS_END_SPAN,
+                    self.end if rank.done else stopped,
+                    "exit" if rank.done else "SIGTERM",
+                )
             if not rank.done:
-                rank.terminate(self.end + max(5000, PATIENCE * shape.compute_ms))
+                rank.terminate(stopped)
 
 
 class _Rank:
@@ -398,9 +410,14 @@ class _Rank:
                 gpu_ms,
                 attributes,
                 self.process,
-                role=inferred_role(entry.name, attributes),
+                role=attributes.get(names.ROLE) or inferred_role(entry.name, attributes),
             )
         )
+
+    def record(self, name: str, at: float, ended_by: str = "") -> None:
+        self.ids += 1
+        attributes = {names.ROLE: names.PROCESS_ROLE, names.ENDED_BY: ended_by}
+        self._emit(_Open(name, self.ids, 0, at, None, attributes), at, None)
 
     def terminate(self, now: float) -> None:
         """What SIGTERM flushes. A rank that was killed has also lost the spans of its last second."""

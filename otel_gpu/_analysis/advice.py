@@ -13,5 +13,9 @@ ADVICE = {
         "Call gc.freeze() once the model and the data are loaded, and remove calls of gc.collect(). With many "
         "ranks, call gc.disable(), and collect on all of them in the same step."
     ),
+    "silent_rank": (
+        "Read the end of its output, the scheduler's log and its host's kernel log (`dmesg`): SIGKILL, the "
+        "out-of-memory killer, a lost host and `os._exit` all end a process without a word."
+    ),
     "throttled": "Check that card's cooling and power with `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER`.",
 }

@@ -8,12 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from otel_gpu._analysis import stacks
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.summary import module_class
 from otel_gpu._analysis.trace import Node, tree
+from otel_gpu._model import names
 
 _SAMPLED_PER_ROW = 3
 _TEXT_CHARACTERS = 500
+_STACK_CHARACTERS = 12_000
 
 
 class Focus(NamedTuple):
@@ -45,6 +48,8 @@ def gather(
 
     def slim(span: Span) -> Span:
         kept = {key: _short(span.attributes[key]) for key in span.attributes.keys() & attributes}
+        if span.role in stacks.ROLES:
+            kept[names.STACKTRACE] = stacks.of(span)[-_STACK_CHARACTERS:]
         return span._replace(attributes=kept, events=(), message=span.message[:_TEXT_CHARACTERS])
 
     for number, span in enumerate(spans):
@@ -107,7 +112,9 @@ def pruned(nodes: list[Node], rows: int, marked: Span | None = None) -> list[Nod
 
 
 def _weight(span: Span) -> tuple[bool, float]:
-    return span.failed or span.is_stall or span.is_unfinished, span.longest_ms
+    if span.role in stacks.ROLES:
+        return True, span.end  # the latest says where the process was left
+    return span.failed or span.is_unfinished, span.longest_ms
 
 
 def _key(span: Span) -> tuple[int, int | None, int]:

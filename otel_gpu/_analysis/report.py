@@ -8,13 +8,14 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from otel_gpu._analysis import baseline
 from otel_gpu._analysis.findings import (
     allocator,
     budget,
-    hangs,
+    endings,
     hardware,
     leaks,
     nonfinite,
@@ -23,12 +24,16 @@ from otel_gpu._analysis.findings import (
     starved,
     stragglers,
 )
-from otel_gpu._analysis.model import Span
+from otel_gpu._analysis.model import Span, TraceError
+from otel_gpu._analysis.phrases import listed
 from otel_gpu._analysis.readers import sources
 from otel_gpu._analysis.readers.files import Warn
 from otel_gpu._analysis.requests import Requests
 from otel_gpu._analysis.results import Finding, Section
 from otel_gpu._analysis.run import Analysis, Run
+from otel_gpu._analysis.runs import history
+from otel_gpu._analysis.runs.history import Overview
+from otel_gpu._analysis.spool import Spool
 from otel_gpu._analysis.store import Role
 from otel_gpu._analysis.summary import Row as Row
 from otel_gpu._analysis.summary import Times as Times
@@ -39,7 +44,7 @@ from otel_gpu._util.text import counted
 ANALYSES: tuple[type[Analysis], ...] = (
     budget.WallTime,
     stragglers.Stragglers,
-    hangs.Hangs,
+    endings.Endings,
     allocator.Allocator,
     hardware.Hardware,
     leaks.Leaks,
@@ -49,8 +54,16 @@ ANALYSES: tuple[type[Analysis], ...] = (
     spans.Spans,
 )
 #: These cost the whole run. Each can be the cause of those after it.
-_FATAL = ("hardware_error", "out_of_memory", "silent_rank", "hang", "nonfinite")
-_STATUS_ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE)
+_FATAL = (
+    "hardware_error",
+    "out_of_memory",
+    "crash",
+    "collective_mismatch",
+    "silent_rank",
+    "hang",
+    "nonfinite",
+)
+_STATUS_ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE, names.PROCESS_ROLE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,21 @@ class Report:
     sections: list[Section]
     json: Mapping[str, object]  # the analyses' own keys
     figures: baseline.Figures
+    run: Overview | None  # the one that all this is about; None if no span is a process's
     comparison: baseline.Comparison | None = None
+
+    @property
+    def state(self) -> str:
+        return self.run.state if self.run else "unknown"
+
+    @property
+    def all_clear(self) -> str:
+        """What is said when there is no finding."""
+        if self.state in ("running", "finished"):
+            return "No findings."
+        if self.state == "unknown":
+            return "The spans show no fault, but they do not tell whether the run has ended, or how."
+        return "The run did not finish. The spans show no fault before its end."
 
     @property
     def ranks(self) -> list[int]:
@@ -94,13 +121,49 @@ class Report:
         )
 
 
-def build(query: sources.Query, warn: Warn, keep: Callable[[Span], None] | None = None) -> Report:
-    """`keep` is given every span that is read."""
-    spans = sources.read(query, warn)
-    report, others = analyse(spans if keep is None else _kept(spans, keep))
-    if others:
-        warn(f"{query}: skipped {counted(others, 'span')} of other programs")
-    return report
+def build(
+    query: sources.Query,
+    warn: Warn,
+    keep: Callable[[Span], None] | None = None,
+    run_id: str | None = None,
+    *,
+    pooled: bool = False,
+) -> Report:
+    """Of the latest run, of the one whose id starts with `run_id`, or with `pooled` of all together.
+
+    `keep` is given every span that is read. Which spans are a run's is known only at the end, so a source with
+    several runs is read twice.
+    """
+    with contextlib.closing(Spool()) as spool:
+        spans = sources.read(query, warn)
+        if piped := any(
+            source == "-" or Path(source).is_fifo() for source in query.sources if "://" not in source
+        ):
+            spans = _kept(spans, spool.add)
+        reading = _Reading(spans if keep is None else _kept(spans, keep))
+        if reading.others:
+            warn(f"{query}: skipped {counted(reading.others, 'span')} of other programs")
+        runs = history.runs_of(reading.run.attempts)
+        overviews = list(map(history.overview, runs))
+        chosen = _position(overviews, run_id, query)
+        if runs[1:] and not pooled:
+            lives = (life for one in runs[chosen] for life in one.members + one.launchers + one.helpers)
+            wanted = {process for life in lives for process in life.aliases}
+            del reading, runs, lives
+            again = spool.spans_of(None) if piped else sources.read(query, lambda _: None)
+            reading = _Reading(span for span in again if span.process in wanted or not span.ours)
+    return reading.report(overviews, chosen)
+
+
+def _position(runs: list[Overview], run_id: str | None, query: sources.Query) -> int:
+    ids = [run.id for run in runs]
+    if run_id is None or run_id in ids:
+        return ids.index(run_id) if run_id else 0
+    if len(found := {one for one in ids if one.startswith(run_id)}) != 1:
+        raise TraceError(
+            f"{query}: {'several runs start with' if found else 'no run'} {run_id}; there are {listed(ids)}"
+        )
+    return ids.index(found.pop())
 
 
 def _kept(spans: Iterable[Span], keep: Callable[[Span], None]) -> Iterator[Span]:
@@ -110,40 +173,53 @@ def _kept(spans: Iterable[Span], keep: Callable[[Span], None]) -> Iterator[Span]
 
 
 def analyse(spans: Iterable[Span]) -> tuple[Report, int]:
-    """The report, and how many spans were other programs'."""
-    run, analyses = Run(), [make() for make in ANALYSES]
-    feed = _feeder(run, analyses)
-    others = 0
-    with contextlib.closing(Requests()) as requests:
-        for span in spans:
-            if not span.ours:
-                others += 1
-                requests.offer(span)
-            elif span.role in _STATUS_ROLES:
-                for analysis in analyses:
-                    analysis.add_status(span)
-            elif not span.is_timeline:
+    """The report on all these spans together, and how many were other programs'."""
+    reading = _Reading(spans)
+    return reading.report(
+        list(map(history.overview, history.runs_of(reading.run.attempts))), 0
+    ), reading.others
+
+
+class _Reading:
+    """One pass over the spans."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self.run, self._analyses, self.others = Run(), [make() for make in ANALYSES], 0
+        feed = _feeder(self.run, self._analyses)
+        with contextlib.closing(Requests()) as requests:
+            for span in spans:
+                if not span.ours:
+                    self.others += 1
+                    requests.offer(span)
+                elif span.role in _STATUS_ROLES:
+                    self.run.lives.add_status(span)
+                    for analysis in self._analyses:
+                        analysis.add_status(span)
+                elif not span.is_timeline:
+                    feed(span)
+            for span in requests.around(self.run.store):
+                self.others -= 1
                 feed(span)
-        for span in requests.around(run.store):
-            others -= 1
-            feed(span)
-    results = []
-    for analysis in analyses:
-        results.append(result := analysis.finish(run))
-        run.findings += result.findings
-    keys = {key: value for result in results for key, value in result.json.items()}
-    waits = {label.name for label in run.store.labels if label.role != Role.WORK and label.role != Role.STEP}
-    report = Report(
-        run.rows,
-        sorted(run.findings, key=_by_cost),
-        [line for result in results for line in result.unknowns],
-        [result.section for result in results if result.section],
-        keys,
-        baseline.Figures(
-            run.rows, found if isinstance(found := keys.get("budget"), budget.Budget) else None, waits
-        ),
-    )
-    return report, others
+
+    def report(self, runs: list[Overview], chosen: int) -> Report:
+        run, results = self.run, []
+        for analysis in self._analyses:
+            results.append(result := analysis.finish(run))
+            run.findings += result.findings
+        keys = {key: value for result in results for key, value in result.json.items()}
+        waits = {label.name for label in run.store.labels if label.role not in (Role.WORK, Role.STEP)}
+        sections = [result.section for result in results if result.section]
+        return Report(
+            run.rows,
+            sorted(run.findings, key=_by_cost),
+            [line for result in results for line in result.unknowns],
+            [history.section(runs, chosen), *sections] if runs[1:] else sections,
+            keys | {"runs": runs},
+            baseline.Figures(
+                run.rows, found if isinstance(found := keys.get("budget"), budget.Budget) else None, waits
+            ),
+            runs[chosen] if runs else None,
+        )
 
 
 def _feeder(run: Run, analyses: list[Analysis]) -> Callable[[Span], None]:

@@ -7,6 +7,9 @@ from functools import cached_property
 
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import Finding, Result
+from otel_gpu._analysis.runs import attempts
+from otel_gpu._analysis.runs.attempts import Attempt
+from otel_gpu._analysis.runs.lives import Lives
 from otel_gpu._analysis.store import Role, Store
 from otel_gpu._analysis.summary import Row, Summary
 from otel_gpu._analysis.training import culprits, jobs
@@ -20,6 +23,7 @@ class Run:
 
     def __init__(self) -> None:
         self.store = Store()
+        self.lives = Lives()
         self._summary = Summary()
         #: Those of the analyses that have finished, so that a later one need not explain the same time again.
         self.findings: list[Finding] = []
@@ -36,10 +40,15 @@ class Run:
     def jobs(self) -> list[Job]:
         return jobs.find(self.store.processes.values())
 
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        return attempts.find(self.lives.all(self.store), self.jobs, self.lives.now)
+
     @property
     def main_job(self) -> Job | None:
-        """The longest, which the sections describe."""
-        return max(self.jobs, key=lambda job: job.ms, default=None)
+        """The longest of the last attempt that has any, which the sections describe."""
+        last = next((attempt.jobs for attempt in reversed(self.attempts) if attempt.jobs), self.jobs)
+        return max(last, key=lambda job: job.ms, default=None)
 
     @cached_property
     def delays(self) -> dict[Job, Delays]:
@@ -64,9 +73,12 @@ class Run:
                 return record.number
         return None
 
-    def which(self, job: Job) -> str:
-        """The start of a sentence about one job, which names it if there are others."""
-        return f"In run {job.run_id}: " if job.run_id and len(self.jobs) > 1 else ""
+    def which(self, part: Job | Attempt) -> str:
+        """The start of a sentence about one job or attempt, which names it if there are others."""
+        for number, attempt in enumerate(self.attempts, 1) if self.attempts[1:] else ():
+            if part is attempt or part in attempt.jobs:
+                return f"In attempt {number} of {len(self.attempts)}: "
+        return f"In run {part.run_id}: " if isinstance(part, Job) and part.run_id and self.jobs[1:] else ""
 
 
 class Analysis:
@@ -80,7 +92,7 @@ class Analysis:
         """Runs a million times for a large run, so keep little."""
 
     def add_status(self, span: Span) -> None:
-        """Takes the spans that are no calls: reports of a stall, of a SIGTERM and of a hardware error."""
+        """Takes the spans that are no calls: a process's records, stalls, stops and hardware errors."""
 
     def finish(self, run: Run) -> Result:
         raise NotImplementedError

@@ -39,19 +39,20 @@ class Criteria:
         return "*" in self.name and fnmatch.fnmatchcase(span.name, self.name.replace("[", "[[]"))
 
     def admits(self, span: Span) -> bool:
-        # Another instrumentation's span must be asked for by name.
-        named = span.ours if self.name is None else self.is_named(span)
+        # Another instrumentation's span must be asked for by name, and so must a process's record unless it failed.
+        own = span.ours and (self.failed or span.role != names.PROCESS_ROLE)
+        named = own if self.name is None else self.is_named(span)
         return named and (span.failed or not self.failed)
 
-    def score(self, span: Span) -> tuple[float, str, int]:
+    def score(self, span: Span) -> tuple[bool, float, str, int]:
         figure = (0 if span.is_stall else span.longest_ms) if self.slowest else span.start
-        return figure, span.trace_id, span.id
+        return span.role != names.PROCESS_ROLE, figure, span.trace_id, span.id
 
 
 def choose(spans: Iterable[Span], criteria: Criteria) -> tuple[Span, list[Span]]:
     """The span that meets the criteria best, and its trace."""
     best: Span | None = None
-    best_score = (-1.0, "", 0)
+    best_score = (False, -1.0, "", 0)
     seen_names: set[str] = set()
     name_is_known = criteria.name is None
     steps: set[float] = set()  # the lowest and the highest

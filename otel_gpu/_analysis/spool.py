@@ -23,17 +23,17 @@ class Spool:
         if len(self._batch) == _BATCH_SPANS:
             self._write_batch()
 
-    def spans_of(self, trace_ids: Collection[str]) -> Iterator[Span]:
-        """Call it after the last `add`."""
-        wanted = set(trace_ids)
+    def spans_of(self, trace_ids: Collection[str] | None) -> Iterator[Span]:
+        """Call it after the last `add`. With None, it gives all."""
+        every, wanted = trace_ids is None, set(trace_ids or ())
         position = 0
         for ids_size, spans_size in self._sizes:
             self._file.seek(position)
             position += ids_size + spans_size
-            if not wanted.isdisjoint(self._file.read(ids_size).decode().split()):
+            if not wanted.isdisjoint(self._file.read(ids_size).decode().split()) or every:
                 batch = pickle.loads(self._file.read(spans_size))
-                yield from (Span(*fields) for fields in batch if fields[0] in wanted)
-        yield from (span for span in self._batch if span.trace_id in wanted)
+                yield from (Span(*fields) for fields in batch if every or fields[0] in wanted)
+        yield from (span for span in self._batch if every or span.trace_id in wanted)
 
     def close(self) -> None:
         self._file.close()

@@ -123,6 +123,17 @@ class Records:
     def notable_by_start(self) -> Sequence[int]:
         return array("q", filter(set(self.notable).__contains__, self._order))
 
+    def finished_steps(self) -> Records:
+        steps = Records(self.rank, self.process, self.labels)
+        for one in map(self.__getitem__, self.notable_by_start if self.has_steps else ()):
+            if self.labels[one.label].role == Role.STEP and one.state in (State.DONE, State.GPU_TIME_LOST):
+                steps.packed += _PACKED.pack(*one)
+        return steps
+
+    @cached_property
+    def start(self) -> int:
+        return int(min(_TIMES.iter_unpack(self.packed))[0])
+
     @cached_property
     def last(self) -> Record:
         ends = array("q", (end for _, end in _TIMES.iter_unpack(self.packed)))

@@ -22,8 +22,15 @@ class Node(NamedTuple):
 def tree(spans: list[Span]) -> list[Node]:
     """The spans in reading order, with each timeline child folded into its parent.
 
-    A span whose parent is missing becomes a root.
+    A span whose parent is missing becomes a root. Of a process's heartbeats, only the last is kept.
     """
+    beats = [
+        span
+        for span in spans
+        if span.role == names.PROCESS_ROLE and span.parent and span.name == names.PROCESS_HEARTBEAT_SPAN
+    ]
+    earlier = set(map(id, sorted(beats, key=lambda span: span.end)[:-1]))
+    spans = [span for span in spans if id(span) not in earlier]
     ids = {span.id for span in spans}
     timelines = {span.parent: span for span in spans if span.is_timeline and span.parent in ids}
     spans = [span for span in spans if timelines.get(span.parent) is not span]

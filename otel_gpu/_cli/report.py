@@ -17,6 +17,9 @@ from otel_gpu._util.text import plain
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_source_arguments(parser)
+    parser.add_argument(
+        "--run", dest="run_id", metavar="ID", help="the run with this id, or its start (default: the latest)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     common.add_page_arguments(parser)
     parser.add_argument(
@@ -41,10 +44,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         query = common.query_from(args)
         with common.page_writer(args, query) as page:
-            result = report.build(query, common.warn, keep=page.keep)
+            result = report.build(query, common.warn, page.keep, args.run_id)
             if args.baseline:
                 earlier = dataclasses.replace(query, sources=args.baseline, since_s=None)
-                result = result.against(report.build(earlier, common.warn), args.max_regression)
+                before = report.build(earlier, common.warn, pooled=len(args.baseline) > 1)
+                result = result.against(before, args.max_regression)
             page.write(result)
     except TraceError as error:
         raise CommandError(plain(str(error))) from None

@@ -43,6 +43,12 @@ def span(name, start=0, ms=1, *, parent=None, trace=None, gpu=None, peak=None, r
     }
 
 
+def ended(rank=None, start=10**6, by="exit"):
+    """A process's end record."""
+    more = {"otel_gpu.role": "process", "otel_gpu.process.ended_by": by}
+    return span("otel_gpu.process.end", start, 0, rank=rank, more=more)
+
+
 def request(spans, *, service="app", host="node0", pid=1, scope="otel_gpu"):
     resource = {"attributes": attributes({"service.name": service, "host.name": host, "process.pid": pid})}
     scopes = [{"scope": {"name": scope}, "spans": list(spans)}]

@@ -76,9 +76,10 @@ def test_a_rank_that_is_late_through_a_known_cause_gets_its_kind(kind):
 
 
 @each_shape
+@pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("kind", diagnosis.STOPS)
-def test_a_chain_of_waits_is_followed_to_its_start(shape, kind):
-    assert verdicts(Job(replace(shape, steps=16), (on(2, kind, steps=[14]),)).spans) == [
+def test_a_chain_of_waits_is_followed_to_its_start(shape, kind, recorded):
+    assert verdicts(Job(replace(shape, steps=16), (on(2, kind, steps=[14]),), recorded=recorded).spans) == [
         (diagnosis.STOPS[kind], [2])
     ]
 
@@ -137,7 +138,7 @@ def test_a_rank_that_evaluates_while_the_others_wait_is_no_hang():
 def test_damaged_spans_never_break_the_report(seed):
     rng = random.Random(seed)
     shape = replace(diagnosis.draw_shape(rng, 4), steps=8, layers=1)
-    spans = Job(shape, (on(0, rng.choice(list(FAULTS)), 100, [3, 5, 6]),)).spans
+    spans = Job(shape, (on(0, rng.choice(list(FAULTS)), 100, [3, 5, 6]),), recorded=seed % 2).spans
     keys = [value for name, value in vars(names).items() if name.isupper()]
     values = [0, 1, -1, 2**62, 1e300, "NaN", "", "0-9999999", True, [1], "timeout", "OutOfMemoryError"]
 

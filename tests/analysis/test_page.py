@@ -21,7 +21,7 @@ from otel_gpu._analysis.results import (
     Text,
 )
 from otel_gpu._analysis.spool import Spool
-from tests.analysis.samples import MIB, cli, lines, request, span, write
+from tests.analysis.samples import MIB, cli, ended, lines, request, span, write
 from tests.analysis.training import job, slow
 
 WIDE, NARROW = {"width": 1100, "height": 800}, {"width": 390, "height": 800}
@@ -206,7 +206,8 @@ def test_a_rank_that_any_finding_names_is_marked(drawn):
 
 
 def test_a_healthy_run_has_no_finding_and_no_culprit(opened):
-    page = opened(job(steps=30))
+    ends = [request([ended(rank)], host=f"node{rank}", pid=rank + 100) for rank in range(4)]
+    page = opened([*job(steps=30), *ends])
     assert page.inner_text("#findings") == "No findings."
     assert page.locator(".culprit").count() == 0
     assert "compute" in page.inner_text("#budget .legend") and page.is_visible("#budget figure svg")

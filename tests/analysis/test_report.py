@@ -32,7 +32,15 @@ def test_the_json_has_what_is_known_and_nothing_else(saved):
         "peak_bytes": 2 * MIB,
     }
     load = {"count": 1, "host_ms": {"count": 1, "p50": 8, "p95": 8, "p99": 8, "max": 8, "total": 8}}
-    assert report(path) == {
+    result = report(path)
+    run_id = result["runs"][0]["id"]
+    times = {
+        "started": "2023-11-14T22:13:20.000+00:00",
+        "ended": "2023-11-14T22:13:20.008+00:00",
+        "length_ms": 8,
+    }
+    assert result == {
+        "runs": [{"id": run_id, "state": "unknown", "service": "app", "steps": 0, "attempts": 1, **times}],
         "findings": [],
         "spans": [
             {"name": "infer", "errors": 0, "unfinished": 0, **infer, "ranks": [{"rank": 0, **infer}]}
@@ -44,8 +52,9 @@ def test_the_json_has_what_is_known_and_nothing_else(saved):
         "stalls": [],
     }
     assert cli("report", path).out == (
+        f"Run {run_id} is in an unknown state: started 2023-11-14 22:13:20 UTC, 8.00 ms long.\n"
         "3 calls of 2 span names on 1 rank\n\n"
-        "No findings.\n\n"
+        "The spans show no fault, but they do not tell whether the run has ended, or how.\n\n"
         "Spans\n"
         "span   count  errors  host p50      p95      p99      max  GPU p50      p95      p99      max  peak memory\n"
         "infer      2       -   2.00 ms  2.90 ms  2.98 ms  3.00 ms  20.0 ms  29.0 ms  29.8 ms  30.0 ms     2.00 MiB\n"

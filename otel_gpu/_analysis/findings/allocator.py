@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from otel_gpu._analysis import phrases
-from otel_gpu._analysis.model import Span, amount
+from otel_gpu._analysis import phrases, stacks
+from otel_gpu._analysis.model import Process, Span, amount
 from otel_gpu._analysis.results import Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
+from otel_gpu._analysis.summary import Row
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, size
 
 #: Retries in fewer of a span's calls than this cost too little to mention.
 _MIN_SHARE_OF_CALLS = 0.01
+_REQUEST = re.compile(r"Tried to allocate ([\d.]+ \w+)")
 
 
 @dataclass
@@ -29,6 +32,7 @@ class _Retries:
 class Allocator(Analysis):
     def __init__(self) -> None:
         self._first: Span | None = None  # the innermost span of the first failure
+        self._last: dict[Process, Span] = {}  # the same of each process's last
         self._failed: dict[int | None, set[int]] = defaultdict(set)  # by rank: the traces
         self._retries: dict[str, _Retries] = {}
 
@@ -40,6 +44,9 @@ class Allocator(Analysis):
             self._failed[span.rank].add(hash(span.trace_id))
             if self._first is None or (span.end, -span.start) < (self._first.end, -self._first.start):
                 self._first = span
+            last = self._last.setdefault(span.process, span)
+            if span.start > last.start:
+                self._last[span.process] = span
         elif names.MEMORY_RETRIES in span.attributes and (count := span.amount(names.MEMORY_RETRIES)):
             retries = self._retries.setdefault(span.name, _Retries(span))
             retries.count += int(count)
@@ -51,19 +58,37 @@ class Allocator(Analysis):
         return Result([*self._out_of_memory(run), *self._retried(run)])
 
     def _out_of_memory(self, run: Run) -> Iterator[Finding]:
-        if (span := self._first) is None:
+        fatal = [
+            life for attempt in run.attempts[::-1] for life in attempt.deciding if life.ran_out_of_memory
+        ]
+        span, ranks = self._first, run.unless_all(self._failed)
+        where, step = "", span and run.step_of(span)
+        if fatal:  # an earlier one was caught, as when a program searches for its batch size
+            life, ranks = fatal[0], run.unless_all([life.rank for life in fatal])
+            span = self._last.get(life.process)
+            if span is None or span.message not in life.error[1]:
+                span, where, step = life.record, ", outside any span", life.last_step
+            else:
+                step = run.step_of(span)
+            where += f", at {line}" if (line := stacks.line(life.error[0])) else ""
+        if span is None:
             return
-        ranks, step = run.unless_all(self._failed), run.step_of(span)
-        summary = f"{span.name} ran out of GPU memory{phrases.on_ranks(ranks)}"
-        summary += "" if step is None else f" in step {step}"
+        name = None if span.role == names.PROCESS_ROLE else span.name
+        summary = f"{name or 'The program'} ran out of GPU memory{phrases.on_ranks(ranks)}"
+        summary += ("" if step is None else f" {'in' if name else 'after'} step {step}") + where
         if (requested := span.amount(names.MEMORY_REQUESTED)) is not None:
             summary += f", asking for {size(requested)}"
+        elif request := _REQUEST.search(span.message):
+            summary += f", asking for {request[1]}"
         if (held := span.amount(names.MEMORY_PEAK)) is not None:
             total = span.amount(names.MEMORY_TOTAL)
             summary += f" with up to {size(held)}{f' of {size(total)}' if total else ''} in use"
         advice = (
             "Lower the batch size or the sequence length, or use activation checkpointing or a smaller type."
         )
+        if row := _grown(run):
+            summary += f"; before that, memory grew by {size(row.growth_bytes_per_call)} with each call of {row.name}"
+            advice = "Look for tensors that are kept from one call to the next, and move them to the host or drop them."
         holders = [
             (amount(values.get(names.HOLDER_GROWTH)) or 0, str(values.get(names.HOLDER_SPAN)), values)
             for name, values in span.events
@@ -76,9 +101,9 @@ class Allocator(Analysis):
             summary += f"; {holder}{f' in trace {trace}' if other else ''} held {size(grown)}"
             if other:
                 advice = f"Let fewer calls run at once, or make {holder} need less. Or: {advice.lower()}"
-        if (count := len(set().union(*self._failed.values()))) > 1:
+        if not fatal and (count := len(set().union(*self._failed.values()))) > 1:
             summary += f" (the first of {count:,} traces that did)"
-        yield Finding("out_of_memory", summary + ".", advice, span.trace_id, ranks, span.name, step)
+        yield Finding("out_of_memory", summary + ".", advice, span.trace_id, ranks, name, step)
 
     def _retried(self, run: Run) -> Iterator[Finding]:
         if not self._retries:
@@ -105,3 +130,13 @@ class Allocator(Analysis):
                 span.name,
                 run.step_of(span),
             )
+
+
+def _grown(run: Run) -> Row | None:
+    """The span name over whose calls the most memory piled up, if that is a quarter of the highest peak."""
+
+    def piled_up(row: Row) -> float:
+        return (row.growth_bytes_per_call or 0) * row.count / max(1, len(row.ranks))
+
+    row = max(run.rows, key=piled_up, default=None)
+    return row if row and 4 * piled_up(row) > max(one.peak_bytes or 0 for one in run.rows) else None

@@ -13,6 +13,8 @@ from otel_gpu._util.text import ABSENT, duration, size
 
 class Spans(Analysis):
     def finish(self, run: Run) -> Result:
+        if not run.rows:
+            return Result()
         return Result(section=Section("spans", "Spans", [_table(run.rows), Text(list(_notes(run.rows)))]))
 
 

@@ -17,6 +17,7 @@ from typing import IO, Any
 from otel_gpu._analysis.model import Span, TraceError
 from otel_gpu._analysis.readers.documents import TooLong, read_text
 from otel_gpu._analysis.readers.skipped import Skipped
+from otel_gpu._model import fault_files
 
 Warn = Callable[[str], None]
 
@@ -51,11 +52,12 @@ def files_in(folder: Path, warn: Warn) -> list[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     traces = sorted(path for path in found if _TRACE_FILE.search(path.name))
+    faults = sorted(path for path in found if path.suffix == fault_files.SUFFIX)
     _warn_of(hidden, "hidden", warn)
-    _warn_of(set(found).difference(traces), "not named *.jsonl or *.json", warn)
+    _warn_of(set(found).difference(traces, faults), "not named *.jsonl or *.json", warn)
     if not traces:
         raise TraceError(f"{folder}: no *.jsonl or *.json file in this folder")
-    return traces
+    return traces + faults
 
 
 def _warn_of(paths: Iterable[Path], reason: str, warn: Warn) -> None:

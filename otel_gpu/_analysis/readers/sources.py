@@ -10,9 +10,11 @@ from pathlib import Path
 
 from otel_gpu._analysis.model import Span, TraceError
 from otel_gpu._analysis.phrases import listed
+from otel_gpu._analysis.readers.faults import read_fault
 from otel_gpu._analysis.readers.files import Warn, files_in, read_stream
 from otel_gpu._analysis.readers.jaeger import Jaeger, is_url
 from otel_gpu._analysis.readers.progress import Progress
+from otel_gpu._model import fault_files
 from otel_gpu._util.text import counted
 
 _STDIN = Path("-")
@@ -102,6 +104,9 @@ def _streams(query: Query, warn: Warn) -> Iterator[tuple[str, str | None, Iterat
 def _file(path: Path, named: bool, warn: Warn, progress: Progress) -> Iterator[Span]:
     if path == _STDIN:
         yield from read_stream(sys.stdin.buffer, "standard input", warn, progress.advance)
+        return
+    if path.suffix == fault_files.SUFFIX:
+        yield from read_fault(path)
         return
     with _naming(path):
         try:

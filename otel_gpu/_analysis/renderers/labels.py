@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 
+from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.trace import Node, Timeline
 from otel_gpu._model import names
 from otel_gpu._util.text import ABSENT, duration, size
 
+_STACKS = 4
 # Every attribute that a waterfall reads.
 ATTRIBUTES = frozenset(
     {names.STEP, names.NONFINITE, names.ERROR_TYPE, names.UNFINISHED, names.STALLED_SPAN, names.STALL_SIDE}
     | {names.GPU_UNMEASURED, names.GPU_OVERLAPPED, names.GPU_IDLE_MS, names.GPU_QUEUE_MS, names.TIMELINE}
-    | {names.MEMORY_PEAK, names.OPERATION, names.ASYNC, names.GPU_THROTTLED}
+    | {names.MEMORY_PEAK, names.OPERATION, names.ASYNC, names.GPU_THROTTLED, names.ENDED_BY}
 )
 
 
@@ -23,6 +27,8 @@ def remarks(span: Span) -> Iterator[str]:
         yield f"#{attributes[names.STEP]}"
     if span.is_stall:
         yield f"{attributes.get(names.STALLED_SPAN, '?')} on {attributes.get(names.STALL_SIDE, '?')}"
+    elif names.ENDED_BY in attributes:
+        yield str(attributes.get(names.ERROR_TYPE) or attributes[names.ENDED_BY])
     elif span.failed:
         yield str(attributes.get(names.ERROR_TYPE, "error"))
     if span.is_unfinished:
@@ -71,6 +77,23 @@ def _error(span: Span) -> str:
     kind = str(span.attributes.get(names.ERROR_TYPE, ""))
     unsaid = kind and not span.message.startswith(kind.rpartition(".")[2])
     return f"{where}: {f'{kind}: ' if unsaid else ''}{span.message}"
+
+
+def stacks_in(nodes: list[Node]) -> list[tuple[str, list[str]]]:
+    """A title and lines for each process's last stack. Ranks that wait for others come last."""
+    spans = sorted((node.span for node in nodes if node.span.role in stacks.ROLES), key=lambda span: span.end)
+    alike: dict[str, list[Span]] = defaultdict(list)
+    for span in {span.process: span for span in spans if stacks.of(span)}.values():
+        alike[stacks.of(span)].append(span)
+    found = []
+    for text, same in sorted(
+        alike.items(), key=lambda item: (names.OPERATION in item[1][0].attributes, len(item[1]))
+    ):
+        ranks = {span.rank for span in same if span.rank is not None}
+        found.append(
+            (f"Stack{phrases.on_ranks(ranks)}, the innermost call last:", textwrap.dedent(text).splitlines())
+        )
+    return found[:_STACKS]
 
 
 def notes(nodes: list[Node], timeline: Timeline) -> Iterator[str]:

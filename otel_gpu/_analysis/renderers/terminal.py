@@ -15,11 +15,13 @@ _BAR = 40
 
 
 def render(report: Report) -> Iterator[str]:
+    if report.run:
+        yield plain(report.run.sentence)
     yield report.headline
     for number, finding in enumerate(report.findings, 1):
         yield from _paragraph(_finding(number, finding))
     if not report.findings:
-        yield from _paragraph(["No findings."])
+        yield from _paragraph([report.all_clear])
     yield from _paragraph(report.unknowns)
     # The comparison goes last, where the end of a CI log shows it.
     for section in sorted(report.sections, key=lambda section: section.key == "changes"):

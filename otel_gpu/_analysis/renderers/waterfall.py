@@ -51,7 +51,8 @@ def render(nodes: list[Node], columns: int, *, unicode: bool, attributes: bool =
         if attributes:
             yield from (f"{indent}  {plain(text)}" for text in _attributes(node.span))
     errors = [line for error in labels.errors(nodes) for line in _hanging(error)]
-    for paragraph in (errors, list(_notes(nodes, timeline, marks))):
+    stacks = ([title, *(f"  {line}" for line in lines)] for title, lines in labels.stacks_in(nodes))
+    for paragraph in (errors, *stacks, list(_notes(nodes, timeline, marks))):
         if paragraph:
             yield ""
             yield from map(plain, paragraph)

@@ -41,8 +41,11 @@ def become_parent(folder, size, port, words):
     for rank in range(size):
         ranks.add(os.fork() or become_rank(rank, size, port, words))
 
+    signalled = set()
+
     def terminate(*_):
-        for pid in ranks:
+        for pid in ranks - signalled:  # once each, as torchrun does
+            signalled.add(pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
 

@@ -6,23 +6,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import PurePosixPath
 from statistics import median
 
+from otel_gpu._analysis import stacks
 from otel_gpu._analysis.model import Span
-from otel_gpu._analysis.store import Label, Record, Records, Role, State, label_of
+from otel_gpu._analysis.runs.lives import Life
+from otel_gpu._analysis.store import Label, Record, Role, State, label_of
 from otel_gpu._model import names
 
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python3[.\d]*|otel_gpu)[/\\]|^<frozen")
-_COLLECTIVES_FILE = re.compile(r"distributed_c10d\.py$|_functional_collectives\.py$")
 _COLLECTIVE = re.compile(
     r"all_(reduce|gather|to_all)|reduce_scatter|broadcast|barrier|(gradient|collective)_wait"
 )
-#: What a rank is told when another has gone or never comes.
-_PEER_ERROR = re.compile(
-    r"Connection (closed|reset)|Dist(Backend|Network)Error|gloo/transport|remote process exited"
-)
+#: Spans are sent every second by default, so a process that is killed can lose about this much of its end.
+EXPORT_LAG_MS = 2500
+#: A process that was stopped counts as stuck if it had stood still for this long.
+STANDSTILL_MS = 5000
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,12 @@ class Wait:
     failed: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class LastSeen:
     rank: int
-    records: Records | None
+    life: Life
     end: int = 0  # of its last span
-    trace_id: str = ""
+    trace_id: str = ""  # the one that best shows where it was
     last_step: int | None = None  # that it finished
     last_step_end: int = 0
     open_step: int | None = None
@@ -60,7 +58,7 @@ class LastSeen:
     @property
     def alive(self) -> bool:
         """Whether it was there to say where it stood."""
-        return bool(self.report or self.inside)
+        return bool(self.report or self.inside) or self.life.fate in ("running", "terminated", "crashed")
 
     @property
     def terminated(self) -> bool:
@@ -74,9 +72,9 @@ class LastSeen:
     @property
     def forward_ms(self) -> float:
         """For how long after its last step it kept finishing forward passes."""
-        if not (self.records and self.last_step_end):
+        if not ((records := self.life.records) and self.last_step_end):
             return 0.0
-        labels, later = self.records.labels, self.records.by_start(self.last_step_end)
+        labels, later = records.labels, records.by_start(self.last_step_end)
         ends = (
             one.end for one in later if not one.state and labels[one.label].span_role == names.FORWARD_ROLE
         )
@@ -87,19 +85,23 @@ class LastSeen:
         return (self.end - self.wait.start) / 1e6 if self.wait else 0.0
 
     @property
+    def still_ms(self) -> float:
+        return self.life.amount(names.PROCESS_STILL_MS) or 0
+
+    @property
+    def stack(self) -> str:
+        if self.life.ended_by == "exception":
+            return self.life.error[0]
+        return stacks.of(self.report or self.life.record)
+
+    @property
     def line(self) -> str:
-        """The innermost line of the program's own code, such as `train.py:88`."""
-        frames = _frames(self.report)
-        own = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
-        return f"{PurePosixPath(own[-1][0].replace(chr(92), '/')).name}:{own[-1][1]}" if own else ""
+        return stacks.line(self.stack)
 
 
-def _frames(report: Span | None) -> list[tuple[str, str]]:
-    return _FRAME.findall(str(report.attributes.get(names.STACKTRACE, ""))) if report else []
-
-
-def find(rank: int, records: Records | None, reports: Sequence[Span], failure: Span | None) -> LastSeen:
-    seen = LastSeen(rank, records)
+def find(life: Life, failure: Span | None) -> LastSeen:
+    records, reports = life.records, life.reports
+    seen = LastSeen(life.rank or 0, life)
     step_ends: list[int] = []
     unfinished: list[Record] = []
     progress = 0  # the start of the last step or wait that it finished
@@ -149,8 +151,12 @@ def find(rank: int, records: Records | None, reports: Sequence[Span], failure: S
         if record.state == State.OPEN:
             seen.inside, seen.trace_id = label.name, record.trace_id
     _read_reports(seen, reports, stalled, progress_end)
+    if life.record:
+        _read_record(seen, life.record)
+    if seen.report:
+        _locate(seen, seen.report)
     if failure and failure.end >= progress_end:
-        if not _PEER_ERROR.search(f"{failure.attributes.get(names.ERROR_TYPE)} {failure.message}"):
+        if not stacks.PEER_ERROR.search(f"{failure.attributes.get(names.ERROR_TYPE)} {failure.message}"):
             seen.failure = failure
         elif not seen.wait:
             seen.wait = Wait(label_of(failure), None, failure.start, failure.trace_id, failed=True)
@@ -176,21 +182,28 @@ def _read_reports(seen: LastSeen, reports: Sequence[Span], stalled: set[int], pr
             if ended or went_on or not (own or report.parent):
                 continue
         seen.report, seen.end = report, max(seen.end, report.end)
-    if seen.report:
-        _locate(seen, seen.report)
+
+
+def _read_record(seen: LastSeen, record: Span) -> None:
+    """A process's last record serves as a report, where it made none."""
+    life, seen.trace_id = seen.life, record.trace_id
+    if life.fate == "finished":
+        seen.report, seen.wait, seen.inside = None, None, ""
+    elif life.fate == "terminated" and not seen.report:
+        seen.report = record._replace(start=record.end - int(1e6 * seen.still_ms))
+        seen.end = max(seen.end, record.end)
 
 
 def _locate(seen: LastSeen, report: Span) -> None:
+    if seen.life.fate != "crashed":
+        seen.trace_id = report.trace_id
     if (last_step := report.amount(names.LAST_STEP)) is not None:
         seen.last_step = int(last_step)
     name = str(report.attributes.get(names.STALLED_SPAN, ""))
     seen.inside = name or seen.inside
     label, number = label_of(report), report.amount(names.SEQUENCE)
-    frames = _frames(report)
     in_collective = (
-        label.role == Role.WAIT
-        or _COLLECTIVE.match(name)
-        or (frames and _COLLECTIVES_FILE.search(frames[-1][0]))
+        label.role == Role.WAIT or _COLLECTIVE.match(name) or stacks.in_collective(stacks.of(report))
     )
     if in_collective and not seen.wait:
         label = label._replace(

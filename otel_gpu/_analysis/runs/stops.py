@@ -9,25 +9,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from otel_gpu._analysis import phrases
+from otel_gpu._analysis.advice import ADVICE
 from otel_gpu._analysis.results import Finding
-from otel_gpu._analysis.training.last_seen import LastSeen, Wait
+from otel_gpu._analysis.runs.last_seen import EXPORT_LAG_MS, STANDSTILL_MS, LastSeen, Wait
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
 _MAX_RANKS = 2**20
 _MIN_WAIT_MS = 2000
-_MIN_STANDSTILL_MS = 5000
-#: Spans are sent every second by default, so the files of a running job end about this far apart.
-_EXPORT_LAG_MS = 2500
-_SILENT_ADVICE = (
-    "Read the end of that rank's output and its host's kernel log (`dmesg`): the out-of-memory killer, a "
-    "segmentation fault and a lost host all end a process without a word."
-)
 
 
 class Launch:
-    def __init__(self, ranks: dict[int, LastSeen], size: int, which: str) -> None:
-        self._ranks, self._size, self._which = ranks, min(size, _MAX_RANKS), which
+    def __init__(self, ranks: dict[int, LastSeen], size: int) -> None:
+        self._ranks, self._size = ranks, min(size, _MAX_RANKS)
         self._usual_ms = max(one.usual_step_ms for one in ranks.values())
         self._limit_ms = max(
             _MIN_WAIT_MS, 2 * self._usual_ms, 2 * max(one.longest_wait_ms for one in ranks.values())
@@ -64,7 +58,7 @@ class Launch:
         if long and known and all(one.forward_ms >= starts[one.rank][0].waited_ms / 2 for one in known):
             waiters = starts[known[0].rank]
             self.unknowns.append(
-                f"{self._which}{phrases.ranks([one.rank for one in known]).capitalize()} had not yet "
+                f"{phrases.ranks([one.rank for one in known]).capitalize()} had not yet "
                 f"{_joined(waiters)}, but was still running the model, so this may be no hang."
             )
             return
@@ -133,9 +127,9 @@ class Launch:
                 "hang",
                 f"{phrases.ranks(ranks).capitalize()} never {_joined(waiters)}{self._chained(waiters)}. "
                 f"{'They are' if ranks[1:] else 'It is'} {place}.",
-                "Look at what that line waits for: a file, a lock, a loader's worker or a kernel. The rank's "
-                f"{first.report.name} span has its whole stack."
-                if first.line and first.report
+                "Look at what that line waits for: a file, a lock, a loader's worker or a kernel. The trace has "
+                "the whole stack."
+                if first.line
                 else "Take that rank's stack while it hangs, with `py-spy dump --pid PID`.",
                 ranks,
                 waiters,
@@ -180,7 +174,10 @@ class Launch:
             "a `continue` or a loader that is shorter on one rank."
         )
         if conformity(odd) == conformity(sides[1]):
-            each = [f"{phrases.ranks([one.rank for one in side])} in {_name(side)}" for side in sides]
+            each = [
+                f"{phrases.ranks([one.rank for one in side])} in {_name(side)}{_at(side[0])}"
+                for side in sides
+            ]
             summary = (
                 f"The ranks have waited {duration(max(one.waited_ms for one in rest))} for each other: "
                 f"{phrases.listed(each)}. The spans do not tell which is wrong."
@@ -190,11 +187,12 @@ class Launch:
         rest = next(
             (side for side in reversed(sides) if side is not odd and ranks[0] in self._missing(side)), rest
         )
-        line = f", at {odd[0].line}" if odd[0].line else ""
         summary = (
             f"{phrases.ranks(ranks).capitalize()} never {_joined(rest)}. "
-            f"{'They wait' if ranks[1:] else 'It waits'} in {_name(odd)} instead{line}."
+            f"{'They wait' if ranks[1:] else 'It waits'} in {_name(odd)} instead{_at(odd[0])}."
         )
+        if len(odd) == len(rest) and rest[0].line:
+            summary += f" The other side is at {rest[0].line}."
         return self._finding("hang", summary, advice, ranks, rest)
 
     def _key_of(self, rank: int) -> tuple[object, ...] | None:
@@ -219,13 +217,17 @@ class Launch:
     def _unseen(self, ranks: list[int], waiters: list[LastSeen]) -> Finding:
         summary = f"{phrases.ranks(ranks).capitalize()} sent no spans, and never {_joined(waiters)}."
         return self._finding(
-            "silent_rank", summary, f"If the report has all hosts' traces: {_SILENT_ADVICE}", ranks, waiters
+            "silent_rank",
+            summary,
+            f"If the report has all hosts' traces: {ADVICE['silent_rank']}",
+            ranks,
+            waiters,
         )
 
     def _behind(self) -> list[LastSeen]:
-        """The ranks whose spans end before the others' do, where no wait leads to them."""
+        """In an old folder: the ranks whose spans end before the others' do, where no wait leads to them."""
         stepped = [one for one in self._ranks.values() if one.last_step is not None]
-        quiet = [one for one in stepped if not one.alive and not one.wait]
+        quiet = [one for one in stepped if not (one.life.record or one.alive or one.wait)]
         if terminated := [one for one in stepped if one.terminated]:
             reached = min(max(one.last_step or 0, one.open_step or 0) for one in terminated)
             return [one for one in quiet if one.failure or (one.last_step or 0) < reached]
@@ -238,7 +240,7 @@ class Launch:
             for one in quiet
             if (steps := last - (one.last_step or 0)) >= 3
             and one.busy_ms < steps * self._usual_ms / 2
-            and (agreed or steps * self._usual_ms > _EXPORT_LAG_MS * (4 if running else 1))
+            and (agreed or steps * self._usual_ms > EXPORT_LAG_MS * (4 if running else 1))
         ]
 
     def _silent(self, gone: list[LastSeen], waiters: list[LastSeen]) -> Finding:
@@ -248,10 +250,10 @@ class Launch:
             for one in gone
             if bool(one.failure) == bool(first.failure)
             and ((one.last_step or 0) - (first.last_step or 0)) * self._usual_ms
-            <= (_EXPORT_LAG_MS if waiters else 0)
+            <= (EXPORT_LAG_MS if waiters else 0)
         ]
         when = "before finishing a step" if first.last_step is None else f"after step {first.last_step}"
-        summary, advice = f"{phrases.ranks(together).capitalize()} went silent {when}", _SILENT_ADVICE
+        summary, advice = f"{phrases.ranks(together).capitalize()} went silent {when}", ADVICE["silent_rank"]
         if failure := first.failure:
             summary += f", with {failure.attributes.get(names.ERROR_TYPE, 'an error')} in {failure.name}"
             advice = "Mend that error first, since the other ranks only followed. `otel-gpu show` prints it."
@@ -260,15 +262,13 @@ class Launch:
         else:
             last = max(max(one.last_step or 0, one.open_step or 0) for one in self._ranks.values())
             summary += f", while others reached step {last}."
-        trace_id = failure.trace_id if failure else _wait(waiters[0]).trace_id if waiters else first.trace_id
+        trace_id = failure.trace_id if failure else first.trace_id
         span = failure.name if failure else None
-        return Finding(
-            "silent_rank", self._which + summary, advice, trace_id, together, span, first.last_step
-        )
+        return Finding("silent_rank", summary, advice, trace_id, together, span, first.last_step)
 
     def _standstill(self) -> Iterator[Finding]:
         """A stall in which no rank is seen to wait for another."""
-        limit_ms = max(_MIN_STANDSTILL_MS, 10 * self._usual_ms)
+        limit_ms = max(STANDSTILL_MS, 10 * self._usual_ms)
         stuck = [
             (one, report)
             for one in self._ranks.values()
@@ -291,9 +291,9 @@ class Launch:
         ]
         yield Finding(
             "hang",
-            f"{self._which}The program has been stuck for {duration(report.host_ms)}{after}"
+            f"The program has been stuck for {duration(report.host_ms)}{after}"
             f"{': ' * bool(where)}{phrases.listed(where)}.",
-            f"Look at what that line waits for. The {report.name} span has the whole stack.",
+            "Look at what that line waits for. The trace has the whole stack.",
             report.trace_id,
             sorted(one.rank for one, _ in stuck) if len(stuck) < len(self._ranks) else None,
             first.inside or None,
@@ -311,9 +311,9 @@ class Launch:
         step = (
             first.open_step if first.open_step is not None or first.last_step is None else first.last_step + 1
         )
-        wait = _wait(first)
+        wait, culprit = _wait(first), self._ranks.get(ranks[0], first) if ranks else first
         return Finding(
-            kind, self._which + summary, advice, wait.trace_id, ranks and sorted(ranks), wait.label.name, step
+            kind, summary, advice, culprit.trace_id, ranks and sorted(ranks), wait.label.name, step
         )
 
 
@@ -345,6 +345,10 @@ def _joined(waiters: list[LastSeen]) -> str:
             f"answered {_name(waiters).removesuffix(f' with rank {wait.label.peer}')}, where {who} {waited}"
         )
     return f"entered {_name(waiters)}, where {who} {waited}"
+
+
+def _at(one: LastSeen) -> str:
+    return f", at {one.line}" if one.line else ""
 
 
 def _place(one: LastSeen) -> str:

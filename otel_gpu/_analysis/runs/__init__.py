@@ -1,0 +1,1 @@
+"""Which processes ran together, and how they ended."""

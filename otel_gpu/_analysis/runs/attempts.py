@@ -1,0 +1,219 @@
+"""Finds the processes that were started together. One that trains or has a rank is a member."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, Fate, Life
+from otel_gpu._analysis.training.jobs import Job
+from otel_gpu._model import names
+
+#: On another host, a process counts as gone after this long without a record.
+_SILENCE_NS = 35 * 10**9
+#: How far apart the ranks of one launch can seem to start: on one host, and on hosts whose clocks differ.
+_STAGGER_NS, _SKEW_NS = 60 * 10**9, 3600 * 10**9
+_STEPS_COMPARED = 100
+_FATES: tuple[Fate, ...] = ("crashed", "vanished", "terminated", "unknown", "finished")
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One launch of a program. A run has more than one if it was restarted."""
+
+    members: list[Life]
+    jobs: list[Job] = field(default_factory=list)
+    launchers: list[Life] = field(default_factory=list)  # they started members, and did not train
+    helpers: list[Life] = field(default_factory=list)  # such as a loader's workers: their end says nothing
+
+    @property
+    def start(self) -> int:
+        return min(life.start + life.offset for life in self.members)
+
+    @property
+    def end(self) -> int:
+        return max(life.end + life.offset for life in self.members)
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.members[0].rank is not None
+
+    @property
+    def deciding(self) -> list[Life]:
+        """The members, unless they have all finished. A launcher fails whenever they do, but also after them."""
+        finished = all(life.fate == "finished" for life in self.members)
+        return [life for life in self.launchers if finished and life.fate != "finished"] or self.members
+
+    @property
+    def state(self) -> Fate:
+        """That of the process where the end began."""
+        lives, end = self.deciding, self.end
+        if any(life.fate == "running" for life in lives):
+            return "running"
+        if not self.is_ranked:  # a service outlives the workers that it replaces
+            lives = [life for life in lives if life.end > end - _SILENCE_NS] or lives
+        victims = [life for life in lives if life.is_victim]
+        fates = {life.fate for life in lives if not life.is_victim}
+        if victims and "vanished" not in fates and not self.signalled_first():
+            return "crashed"
+        return min(fates, key=_FATES.index)
+
+    def signalled_first(self) -> list[Life]:
+        """The members that got their signal before any failed, and so not from the launcher, in answer."""
+        failed = min(
+            (life.end + life.offset for life in self.members if life.fate == "crashed"), default=2**64
+        )
+        return [
+            life
+            for life in self.members
+            if life.fate == "terminated" and (life.end + life.offset < failed or life.ended_by == "SIGINT")
+        ]
+
+    def judge(self, now: int) -> None:
+        self._align_clocks()
+        lives, end = self.members + self.launchers, self.end
+        recent = any(abs(now - life.end) < _SILENCE_NS for life in lives)
+        in_future = all(life.end > now + _SILENCE_NS for life in lives)
+        for life in lives:
+            life.judge(
+                None if in_future else recent and life.end + life.offset > end - _SILENCE_NS + HEARTBEAT_NS
+            )
+
+    def _align_clocks(self) -> None:
+        """Ranks end a step together. Clocks that differ by less than a second are taken as right."""
+        leader = max(self.members, key=lambda life: len(life.step_spans))
+        ends = {step.trace: step.end for step in islice(leader.step_spans, _STEPS_COMPARED)}
+        for life in self.members if self.is_ranked else ():
+            # With no step in common, ranks whose lives do not even overlap are taken to start together.
+            apart = life.process.host != leader.process.host and (
+                life.start > leader.end or leader.start > life.end
+            )
+            offsets = (
+                ends[step.trace] - step.end
+                for step in islice(life.step_spans, _STEPS_COMPARED)
+                if step.trace in ends
+            )
+            offset = min(offsets, key=abs, default=(leader.start - life.start) * apart)
+            life.offset = offset if abs(offset) > 10**9 else 0
+
+
+def find(lives: Sequence[Life], jobs: Iterable[Job], now: int) -> list[Attempt]:
+    """In the order of their start."""
+    lives = sorted(lives, key=lambda life: life.start)
+    by_id = {life.text(names.PROCESS_LINEAGE).partition(",")[0]: life for life in lives if life.record}
+    above = {
+        life: [by_id[name] for name in life.text(names.PROCESS_LINEAGE).split(",")[1:] if name in by_id]
+        for life in lives
+    }
+    candidates = [life for life in lives if _takes_part(life, above[life])]
+    launchers = {
+        one for life in candidates for one in above[life] if not one.trains and one.rank in (None, life.rank)
+    }
+    members = [life for life in candidates if life not in launchers]
+    attempts: list[Attempt] = []
+    for attempt in _by_job(members, jobs):
+        if (host := _host_for(attempt, attempts, above)) is None:
+            attempts.append(attempt)
+        else:
+            host.members += attempt.members
+            host.jobs += attempt.jobs
+    # A program that only drives a job, such as Ray's driver, or a rank that failed before it had its number.
+    for driver in [one for one in attempts if not (one.is_ranked or one.members[0].trains)]:
+        for attempt in reversed(attempts):
+            if attempt.jobs and _service(attempt) == _service(driver) and _gap(attempt, driver) <= 0:
+                attempt.launchers += driver.members
+                attempts.remove(driver)
+                break
+    owners = {life: attempt for attempt in attempts for life in attempt.members + attempt.launchers}
+    for life in reversed(members):  # of a launcher's several attempts, the last gets it
+        for launcher in above[life]:
+            if launcher in launchers and launcher not in owners:
+                owners[launcher] = owners[life]
+                owners[life].launchers.append(launcher)
+    for life in lives:
+        if life not in owners:
+            owner = next((owners[one] for one in above[life] if one in owners), None)
+            if owner := owner or _around(life, attempts):
+                owner.helpers.append(life)
+            else:
+                attempts.append(Attempt([life]))
+    for attempt in attempts:
+        attempt.judge(now)
+    return sorted(attempts, key=lambda attempt: attempt.start)
+
+
+def _takes_part(life: Life, above: list[Life]) -> bool:
+    if life.record is None:
+        return life.trains or bool(
+            life.reports or (life.rank is not None and life.records and life.records.notable)
+        )
+    alike = [one for one in above if life.rank in (None, one.rank)]  # a child inherits its parent's RANK
+    return not alike or (life.trains and not any(one.trains for one in alike))
+
+
+def _by_job(members: list[Life], jobs: Iterable[Job]) -> Iterable[Attempt]:
+    """Those that share steps' traces, and the jobs that one process took part in, are one attempt."""
+    of: dict[object, Attempt] = {}
+    for life in members:
+        of.setdefault(life.process, Attempt([])).members.append(life)
+    for job in jobs:
+        found = dict.fromkeys(
+            of[key] for track in job.tracks.values() if (key := track.records.process) in of
+        )
+        if found:
+            first, *others = found
+            first.jobs.append(job)
+            for other in others:
+                first.members += other.members
+                first.jobs += other.jobs
+                of.update({life.process: first for life in other.members})
+    # The attempts that are known from their steps come first, so that a lone rank finds its own among them.
+    return sorted(dict.fromkeys(of.values()), key=lambda attempt: (len(attempt.members) < 2, attempt.start))
+
+
+def _host_for(new: Attempt, attempts: list[Attempt], above: dict[Life, list[Life]]) -> Attempt | None:
+    """The attempt that these processes belong to, although they share no step with it."""
+    life = new.members[0]
+    if not new.is_ranked:
+        # A service's workers and replicas are one run, and so are trainers that one program runs at once.
+        for one in reversed(attempts):
+            other = one.members[0]
+            alike = set(above[life]) & set(above[other]) or not (life.trains or other.trains)
+            if alike and not one.is_ranked and _gap(one, new) <= 0:
+                return one
+        return None
+    ranks = {one.rank for one in new.members}
+    fitting = [
+        one
+        for one in attempts
+        if one.is_ranked
+        and _launch(one) == _launch(new)
+        and ranks.isdisjoint(other.rank for other in one.members)
+        and not all(any(job.run_id for job in each.jobs) and each.members[1:] for each in (one, new))
+        and _gap(one, new)
+        < (_STAGGER_NS if {life.process.host} == {each.process.host for each in one.members} else _SKEW_NS)
+    ]
+    return min(fitting, key=lambda one: (_gap(one, new) > 0, one.start), default=None)
+
+
+def _around(life: Life, attempts: list[Attempt]) -> Attempt | None:
+    """For a process with no record and no step. Old folders do not tell one run of a service from the next."""
+    alone = Attempt([life])
+    fitting = [one for one in attempts if one.members[0].record is None or _gap(one, alone) <= 0]
+    return min(
+        fitting, key=lambda one: (max(0, _gap(one, alone)), _service(one) != _service(alone)), default=None
+    )
+
+
+def _service(attempt: Attempt) -> str:
+    return attempt.members[0].process.service
+
+
+def _launch(attempt: Attempt) -> tuple[str, str]:
+    return _service(attempt), attempt.members[0].text(names.PROCESS_LAUNCH)
+
+
+def _gap(one: Attempt, other: Attempt) -> int:
+    """Negative if they overlap."""
+    return max(one.start, other.start) - min(one.end, other.end)

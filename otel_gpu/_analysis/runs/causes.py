@@ -1,0 +1,193 @@
+"""Says where the end of an attempt began, from its processes' own records."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from otel_gpu._analysis import phrases, stacks
+from otel_gpu._analysis.advice import ADVICE
+from otel_gpu._analysis.results import Finding
+from otel_gpu._analysis.runs.last_seen import EXPORT_LAG_MS, STANDSTILL_MS, LastSeen
+from otel_gpu._model import names
+from otel_gpu._util.text import duration
+
+_SERVING = re.compile(r"asyncio[/\\]|gunicorn[/\\]|in (serve_forever|wait_for_termination|accept)\n")
+_NO_WORK = (names.GC_ROLE, names.COMPILE_ROLE, names.LOAD_ROLE, names.SAVE_ROLE)
+_MESSAGE_CHARACTERS = 300
+_STALL_MS = 60_000
+
+
+class Causes:
+    def __init__(self, everyone: Sequence[LastSeen]) -> None:
+        self._everyone = everyone
+        self.victims = [one for one in everyone if one.life.is_victim]
+
+    def crash(self, crashed: Sequence[LastSeen]) -> Finding:
+        """Of those that failed first, and in the same way. Steps are compared before clocks."""
+        # A process that a signal killed has lost its last steps.
+        by_steps = not any(one.life.ended_by.startswith("SIG") for one in crashed)
+        first = min(crashed, key=lambda one: (one.life.steps * by_steps, one.life.end + one.life.offset))
+        alike = [one for one in crashed if _signature(one) == _signature(first)]
+        life, failure = first.life, first.failure
+        span = failure.name if failure and failure.message in life.error[1] and life.error[1] else None
+        when, step = self._when(first)
+        summary = f"{self._who(alike)} {_ending(first, when + f', in {span}' * bool(span))}"
+        for other in [one for one in crashed if one not in alike][:1]:
+            summary += f" {self._who([other])} then {_ending(other)}"
+        advice = "Mend that error. The trace has its whole stack."
+        if life.ended_by.startswith("SIG"):
+            advice = (
+                "Native code ended it. Read the end of its output, and check what that line passes to it."
+            )
+        elif not life.error[1]:
+            advice = "The program chose that status. The end of its output should say why."
+        return self._finding("crash", summary + self._followers(), advice, alike, first, step, span)
+
+    def left(self, gone: Sequence[LastSeen]) -> Finding:
+        """Ranks that ended with no fault, while the others still needed them."""
+        first = min(gone, key=lambda one: one.life.steps)
+        alike = [one for one in gone if one.life.steps == first.life.steps or one.life.fate == "terminated"]
+        when, step = self._when(first)
+        how, advice = (
+            "exited normally",
+            "Give all ranks the same number of batches and the same reason to stop, or use DDP's `join()`.",
+        )
+        if first.life.fate == "terminated":
+            how, advice = (
+                f"got {first.life.ended_by}",
+                "Find out who sent the signal: the scheduler, a preempted host or a person.",
+            )
+        waiting = [one.rank for one in self._everyone if one.wait and one not in alike]
+        rest = self._followers() or f" {phrases.ranks(waiting).capitalize()} waited for it." * bool(waiting)
+        summary = f"{self._who(alike)} {how}{when}, while the others went on.{rest}"
+        return self._finding("crash" if self.victims else "hang", summary, advice, alike, first, step)
+
+    def vanished(self, gone: Sequence[LastSeen]) -> Finding:
+        first = min(
+            gone, key=lambda one: -one.life.steps if len(gone) == len(self._everyone) else one.life.steps
+        )
+        when, step = self._when(first)
+        summary = f"{self._who(gone)} vanished{when}, and recorded no exit."
+        if (
+            step is not None
+            and step == first.life.last_step
+            and first.life.end - first.last_step_end < 1e6 * EXPORT_LAG_MS
+        ):
+            summary += " Steps of its last second may be missing."
+        elif first.line and step is None:
+            summary += f" Its last heartbeat was from {first.line}."
+        return self._finding(
+            "silent_rank", summary + self._followers(), ADVICE["silent_rank"], gone, first, step
+        )
+
+    def unexplained(self) -> Finding:
+        """Only victims are known."""
+        first = min(self.victims, key=lambda one: one.life.end + one.life.offset)
+        when, step = self._when(first)
+        summary = f"{self._who([first])} {_ending(first, when)} The traces do not show where that began."
+        advice = (
+            "Give the report the traces of all hosts, and read the end of each rank's output. Check that the "
+            "ranks pass tensors of one size and type, and then the network."
+        )
+        return Finding("crash", summary, advice, first.trace_id, None, None, step)
+
+    def stuck_at_start(self) -> Finding | None:
+        """A service that waits for requests stands still too."""
+        limits = {"terminated": STANDSTILL_MS, "running": _STALL_MS, "vanished": _STALL_MS}
+        stuck = [one for one in self._everyone if one.still_ms >= limits.get(one.life.fate, math.inf)]
+        if not stuck or any(
+            one.life.steps or _has_worked(one) or _SERVING.search(one.stack) for one in self._everyone
+        ):
+            return None
+        culprits = [one for one in stuck if not stacks.in_collective(one.stack)] or stuck
+        if len(stuck) + len(self.victims) < len(self._everyone):  # another is at work, and may be waited for
+            return None
+        places: dict[str, list[LastSeen]] = defaultdict(list)
+        for one in culprits + [one for one in stuck if one not in culprits]:
+            places[one.line].append(one)
+        where = [f"{self._who(same).lower()} stood at {line}" for line, same in places.items()]
+        first = culprits[0]
+        until = f", until {first.life.ended_by} came" if first.life.fate == "terminated" else ""
+        length = duration(min(one.still_ms for one in stuck))
+        summary = f"No step was finished: {phrases.listed(where)} for {length}{until}."
+        advice = "Look at what that line waits for: a lock, a download, a mount or a rank that never started."
+        return self._finding("hang", summary, advice, culprits, first, None)
+
+    def _when(self, one: LastSeen) -> tuple[str, int | None]:
+        step = one.life.last_step
+        if one.open_step is not None:
+            return f" in step {one.open_step}", one.open_step
+        if one.life.fate == "vanished" or names.NATIVE_THREAD in (
+            one.life.record.attributes if one.life.record else ()
+        ):
+            # Its last spans were lost with it, but the ranks that then waited for it got no further than it did.
+            theirs = min(
+                (other.life.last_step or 0 for other in self._everyone if other.wait and other.life.steps),
+                default=-1,
+            )
+            usual_ms = max(other.usual_step_ms for other in self._everyone)
+            if 0 < theirs - (-1 if step is None else step) <= EXPORT_LAG_MS / max(usual_ms, 1e-3):
+                step = theirs
+        if step is None:
+            return " before its first step" * any(other.life.trains for other in self._everyone), None
+        return f" after step {step}", step
+
+    def _who(self, some: Sequence[LastSeen]) -> str:
+        if None not in (ranks := {one.life.rank for one in some}):
+            return phrases.ranks({rank or 0 for rank in ranks}).capitalize()
+        if len(self._everyone) == 1:
+            return "The program"
+        return f"Process{'es' * bool(some[1:])} " + phrases.listed(
+            [f"{one.life.process.pid} on {one.life.process.host}" for one in some]
+        )
+
+    def _followers(self) -> str:
+        return f" {self._who(self.victims)} failed only as a result." if self.victims else ""
+
+    def _finding(
+        self,
+        kind: str,
+        summary: str,
+        advice: str,
+        culprits: Sequence[LastSeen],
+        first: LastSeen,
+        step: int | None,
+        span: str | None = None,
+    ) -> Finding:
+        ranks = sorted({one.life.rank for one in culprits if one.life.rank is not None})
+        some = len(ranks) < max(len(self._everyone), first.life.world_size)
+        return Finding(kind, summary, advice, first.trace_id, ranks if ranks and some else None, span, step)
+
+
+def _signature(one: LastSeen) -> tuple[str, str, str]:
+    return one.life.ended_by, one.life.text(names.ERROR_TYPE), one.line
+
+
+def _ending(one: LastSeen, when: str = "") -> str:
+    """Such as `crashed in step 3, at train.py:88: KeyError: 'loss'.`"""
+    life, at = one.life, f", at {one.line}" * bool(one.line)
+    if life.ended_by.startswith("SIG"):
+        return f"died of {life.ended_by}{when}{at}."
+    # The message of a worker's error holds that worker's traceback, and ends with the original.
+    first, *more = [line for line in life.error[1].splitlines() if line.strip()] or [""]
+    message = f"{first} {more[-1]}" if more and "Traceback" in life.error[1] else first
+    message = message if len(message) <= _MESSAGE_CHARACTERS else message[: _MESSAGE_CHARACTERS - 1] + "…"
+    verb = (
+        "crashed" if life.ended_by == "exception" else f"exited with status {life.amount(names.EXIT_STATUS)}"
+    )
+    return f"{verb}{when}{at}{f': {message}' * bool(message)}".removesuffix(".") + "."
+
+
+def _has_worked(one: LastSeen) -> bool:
+    """Whether it has run a model, or any other span more than once, as a service does."""
+    if not (records := one.life.records):
+        return False
+    counts = Counter(records.labels[call.label] for call in records if not call.state)
+    return any(
+        label.span_role == names.FORWARD_ROLE
+        or (count > 1 and not label.role and label.span_role not in _NO_WORK)
+        for label, count in counts.items()
+    )

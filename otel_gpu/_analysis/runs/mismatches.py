@@ -1,0 +1,143 @@
+"""Finds the first collective that a group's ranks called in different ways."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import combinations, starmap
+from typing import NamedTuple
+
+from otel_gpu._analysis import phrases, stacks
+from otel_gpu._analysis.model import Process, Span
+from otel_gpu._analysis.results import Finding
+from otel_gpu._analysis.runs.last_seen import LastSeen
+from otel_gpu._model import names
+
+#: One collective has several names, such as `all_gather_into_tensor`. Those of objects make several.
+_FAMILY = re.compile(
+    r"(all_reduce|all_gather|all_to_all|reduce_scatter|reduce|broadcast|gather|scatter|barrier)(?!.*object)"
+)
+_USUAL = 100  # a call is usual if it is among this many before
+_ADVICE = (
+    "All ranks of a group must call the same collectives in the same order, with tensors of one size and type. "
+    "Pad them to a common shape, and look for a call behind an `if`."
+)
+
+
+class _Call(NamedTuple):
+    operation: str
+    payload: int | None  # -1 if it is known only to be unlike the others
+    dtype: str
+
+    def differs(self, other: _Call) -> bool:
+        return any(
+            mine != theirs and mine not in (None, "") and theirs not in (None, "")
+            for mine, theirs in zip(self, other, strict=True)
+        )
+
+
+class Mismatches:
+    def __init__(self) -> None:
+        self._calls: dict[_Call, int] = {}
+        # By process and group: a collective's number and the position of its call, alternating.
+        self._seen: dict[tuple[int | None, Process], dict[tuple[str, str], array[int]]] = defaultdict(dict)
+
+    def add(self, span: Span) -> None:
+        get = span.attributes.get
+        if (
+            (number := span.amount(names.SEQUENCE))
+            and not get(names.FOLDED)
+            and (family := _FAMILY.match(str(get(names.OPERATION))))
+        ):
+            # Each rank may give all_to_all another amount.
+            payload = None if family[1] == "all_to_all" else span.amount(names.PAYLOAD_BYTES)
+            call = _Call(family[1], None if payload is None else int(payload), str(get(names.DTYPE, "")))
+            group = str(get(names.GROUP, "")), str(get(names.GROUP_RANKS, ""))
+            pairs = self._seen[span.rank, span.process].setdefault(group, array("q"))
+            pairs.extend((int(number), self._calls.setdefault(call, len(self._calls))))
+
+    def find(self, ranks: Mapping[int, LastSeen]) -> Finding | None:
+        groups: dict[tuple[str, str], dict[int, array[int]]] = defaultdict(dict)
+        for rank, one in ranks.items():
+            for group, pairs in self._seen.get((one.life.rank, one.life.process), {}).items():
+                groups[group][rank] = pairs
+        return next(
+            filter(None, (self._in_group(ranks, group[0], each) for group, each in groups.items())), None
+        )
+
+    def _in_group(
+        self, ranks: Mapping[int, LastSeen], group: str, members: dict[int, array[int]]
+    ) -> Finding | None:
+        calls, first = list(self._calls), dict[int, int]()
+
+        def numbered(rank: int) -> Iterator[tuple[int, int]]:
+            return zip(members[rank][::2], members[rank][1::2], strict=True)
+
+        variants: dict[int, set[_Call]] = defaultdict(set)
+        for rank in members:
+            for n, call in numbered(rank):
+                if first.setdefault(n, call) != call:
+                    variants[n] |= {calls[call], calls[first[n]]}
+        odd = {n for n, each in variants.items() if any(starmap(_Call.differs, combinations(each, 2)))}
+        passed = {rank: ranks[rank].passed.get(group, 0) for rank in members}
+        reached = max((passed[rank] for rank in members if ranks[rank].wait), default=2**63)
+        # NCCL can gather uneven sizes, so a difference counts only where the ranks stopped.
+        stopped = sorted(n for n in odd if n >= reached - 1 and n > min(passed.values()))
+        # gloo aborts a rank that is sent more than it expects, and that rank's last spans are lost.
+        by_gloo = any("gloo/transport" in one.life.error[1] for one in ranks.values())
+        aborted = [
+            rank
+            for rank, one in ranks.items()
+            if by_gloo and one.life.was_aborted and stacks.in_collective(one.stack)
+        ]
+        for number in stopped[:1] or sorted(odd)[:1] + [reached, reached + 1] * bool(aborted):
+            made = {rank: calls[call] for rank in members for n, call in numbered(rank) if n == number}
+            earlier = {calls[call] for n, call in first.items() if number - _USUAL <= n < number}
+            if stopped or (number in odd and len({call[:2] for call in made.values()}) == 1):
+                return _finding(ranks, made, earlier, group, number)  # a type of equal width stops nothing
+            if made and number not in odd and (number > reached or not earlier.issuperset(made.values())):
+                lost = {rank: _Call(next(iter(made.values())).operation, -1, "") for rank in aborted}
+                usual = set(lost.values()) if earlier and earlier.isdisjoint(made.values()) else set()
+                return _finding(ranks, lost | made, earlier | usual, group, number)
+        return None
+
+
+def _finding(
+    ranks: Mapping[int, LastSeen], made: dict[int, _Call], earlier: set[_Call], group: str, number: int
+) -> Finding:
+    sides: dict[_Call, list[int]] = {}
+    for rank, call in sorted(made.items()):
+        sides.setdefault(next((side for side in sides if not side.differs(call)), call), []).append(rank)
+
+    def conformity(call: _Call) -> tuple[int, bool]:
+        """The majority is right, or else the side that does what has been done before."""
+        return len(sides[call]), any(not call.differs(other) for other in earlier)
+
+    order = sorted(sides, key=conformity)
+    odd = [rank for call in order if conformity(call) < conformity(order[-1]) for rank in sides[call]]
+    one_operation = len({call.operation for call in sides}) == 1
+    types_differ = len({call.dtype for call in sides} - {""}) > 1
+
+    def deed(call: _Call) -> str:
+        what = "gave a tensor" if call.payload is None else f"gave {call.payload:,} bytes"
+        if call.payload == -1:
+            what = "expected another size and was aborted by gloo"
+        elif not one_operation:
+            what = f"called {call.operation}"
+        elif types_differ:
+            what += f" of {call.dtype}"
+        line = ranks[sides[call][0]].line
+        return f"{phrases.ranks(sides[call])} {what}{f' at {line}' * bool(line)}"
+
+    culprit = ranks[sides[order[0]][0]]
+    summary = (
+        f"In {order[0].operation if one_operation else 'collective'} {number} of group {group}, "
+        f"{deed(order[0])}, whereas {phrases.listed([deed(call) for call in order[1:]])}."
+    )
+    summary += "" if odd else " The spans do not tell which is wrong."
+    trace_id, step = culprit.trace_id, culprit.open_step
+    return Finding(
+        "collective_mismatch", summary, _ADVICE, trace_id, sorted(odd) or None, order[0].operation, step
+    )
