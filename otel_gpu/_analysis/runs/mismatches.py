@@ -12,7 +12,7 @@ from typing import NamedTuple
 from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.results import Finding
-from otel_gpu._analysis.runs.last_seen import LastSeen
+from otel_gpu._analysis.runs.last_seen import STANDSTILL_MS, LastSeen
 from otel_gpu._model import names
 
 #: One collective has several names, such as `all_gather_into_tensor`. Those of objects make several.
@@ -85,22 +85,26 @@ class Mismatches:
         reached = max((passed[rank] for rank in members if ranks[rank].wait), default=2**63)
         # NCCL can gather uneven sizes, so a difference counts only where the ranks stopped.
         stopped = sorted(n for n in odd if n >= reached - 1 and n > min(passed.values()))
-        # gloo aborts a rank that is sent more than it expects, and that rank's last spans are lost.
-        by_gloo = any("gloo/transport" in one.life.error[1] for one in ranks.values())
+        # gloo at once aborts a rank that is sent more than it expects, and that rank's last spans are lost.
         aborted = [
-            rank
-            for rank, one in ranks.items()
-            if by_gloo and one.life.was_aborted and stacks.in_collective(one.stack)
+            rank for rank, one in ranks.items() if one.life.was_aborted and stacks.in_collective(one.stack)
         ]
-        for number in stopped[:1] or sorted(odd)[:1] + [reached, reached + 1] * bool(aborted):
+        at_once = bool(aborted) and all(one.waited_ms < STANDSTILL_MS for one in ranks.values())
+        by_gloo = any("gloo/transport" in one.life.error[1] for one in ranks.values())
+        last = max(passed.values())
+        for number in stopped[:1] or sorted(odd)[:1] + [last, last + 1] * at_once:
             made = {rank: calls[call] for rank in members for n, call in numbered(rank) if n == number}
             earlier = {calls[call] for n, call in first.items() if number - _USUAL <= n < number}
             if stopped or (number in odd and len({call[:2] for call in made.values()}) == 1):
                 return _finding(ranks, made, earlier, group, number)  # a type of equal width stops nothing
-            if made and number not in odd and (number > reached or not earlier.issuperset(made.values())):
-                lost = {rank: _Call(next(iter(made.values())).operation, -1, "") for rank in aborted}
-                usual = set(lost.values()) if earlier and earlier.isdisjoint(made.values()) else set()
-                return _finding(ranks, lost | made, earlier | usual, group, number)
+            known = next(iter(made.values()), None)
+            if known and known.payload and number not in odd:
+                is_new = known not in earlier and known.operation in {call.operation for call in earlier}
+                if is_new or (by_gloo and number > last):
+                    lost = _Call(known.operation, -1, "")
+                    # If the others made their usual call, the aborted rank is the odd one, and else they are.
+                    usual = {lost} if is_new else earlier & {known}
+                    return _finding(ranks, dict.fromkeys(aborted, lost) | made, usual, group, number)
         return None
 
 
