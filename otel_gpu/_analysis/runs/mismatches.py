@@ -132,8 +132,11 @@ def _finding(
             what = f"called {call.operation}"
         elif types_differ:
             what += f" of {call.dtype}"
-        line = ranks[sides[call][0]].line
-        return f"{phrases.ranks(sides[call])} {what}{f' at {line}' * bool(line)}"
+        one = ranks[sides[call][0]]
+        if one.line and (one.wait or one.life.was_aborted):
+            went_on = one.wait is not None and one.wait.sequence not in (None, number)
+            what += f" and then stopped at {one.line}" if went_on else f" at {one.line}"
+        return f"{phrases.ranks(sides[call])} {what}"
 
     culprit = ranks[sides[order[0]][0]]
     summary = (
