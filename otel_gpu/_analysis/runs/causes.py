@@ -117,23 +117,22 @@ class Causes:
         return self._finding("hang", summary, advice, culprits, first, None)
 
     def _when(self, one: LastSeen) -> tuple[str, int | None]:
-        step = one.life.last_step
+        life, step = one.life, one.life.last_step
         if one.open_step is not None:
             return f" in step {one.open_step}", one.open_step
-        if one.life.fate == "vanished" or names.NATIVE_THREAD in (
-            one.life.record.attributes if one.life.record else ()
-        ):
-            # Its last spans were lost with it, but the ranks that then waited for it got no further than it did.
+        if life.fate == "vanished" or life.text(names.NATIVE_THREAD):
+            # Its last spans were lost with it, but the ranks that it trained with got no further than it did.
+            peers = [other.life for other in self._everyone if other.habits]
             theirs = min(
-                (other.life.last_step or 0 for other in self._everyone if other.wait and other.life.steps),
+                (peer.last_step or 0 for peer in peers if peer.steps and peer.ended_by and peer is not life),
                 default=-1,
             )
             usual_ms = max(other.usual_step_ms for other in self._everyone)
             if 0 < theirs - (-1 if step is None else step) <= EXPORT_LAG_MS / max(usual_ms, 1e-3):
                 step = theirs
-        if step is None:
-            return " before its first step" * any(other.life.trains for other in self._everyone), None
-        return f" after step {step}", step
+        elif step is None and any(other.life.trains for other in self._everyone):
+            return " before its first step", None
+        return "" if step is None else f" after step {step}", step
 
     def _who(self, some: Sequence[LastSeen]) -> str:
         if None not in (ranks := {one.life.rank for one in some}):
