@@ -132,6 +132,12 @@ def test_a_wrong_clock_changes_no_verdict(folders, tmp_path, job, skew_s):
     assert endings(skewed) == endings(plain)
 
 
+def test_a_rank_that_dies_while_it_answers_sigterm_has_not_vanished(folders, tmp_path):
+    for path in folders["2 lock"].glob("*.jsonl"):
+        (tmp_path / path.name).write_text(path.read_text().replace("otel_gpu.process.ended_by", "lost"))
+    assert [run["state"] for run in report(tmp_path)["runs"]] == ["terminated"]
+
+
 def test_a_restart_is_one_run_with_its_cost(programs):
     code = """
     import torch

@@ -68,7 +68,9 @@ class Life:
 
     @property
     def ended_by(self) -> str:
-        return self.text(names.ENDED_BY)
+        """A process that is killed while it answers SIGTERM may have sent no more than its report of that."""
+        stopped = any(report.attributes.get(names.STOPPED_BY) == "SIGTERM" for report in self.reports)
+        return self.text(names.ENDED_BY) or "SIGTERM" * stopped
 
     @cached_property
     def error(self) -> tuple[str, str]:
