@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_gpu._compat import falls_back, warn_missing
+from otel_gpu._util import imports
 
 
 def compiling() -> bool:
@@ -22,8 +23,7 @@ def compiling() -> bool:
 
 def quickest_check() -> Callable[[], bool]:
     """`compiling`, less its detour if torch is imported already."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return getattr(compiler, "is_dynamo_compiling", compiling)
+    return getattr(imports.imported("torch.compiler"), "is_dynamo_compiling", compiling)
 
 
 def _usable_nullcontext() -> str:

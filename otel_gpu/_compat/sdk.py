@@ -32,6 +32,13 @@ def lend_tracer_provider(provider: trace.TracerProvider | None) -> None:
         trace._TRACER_PROVIDER = provider
 
 
+@falls_back(None, "other libraries' metrics are not exported")
+def lend_meter_provider(provider: metrics.MeterProvider) -> None:
+    """As `lend_tracer_provider`. The instruments that exist report to it."""
+    metrics._internal._PROXY_METER_PROVIDER.on_set_meter_provider(provider)
+    metrics._internal._METER_PROVIDER = provider
+
+
 @falls_back(None, "other instrumentation may trace the exporters' own requests")
 def suppress_instrumentation() -> None:
     """On this thread, for good."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from opentelemetry.trace import TracerProvider
 
@@ -17,7 +18,7 @@ from otel_gpu._util.background import Flush
 from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import own_failure
 
-_exit_deadline: float | None = None
+_spent_at_exit = 0.0
 
 
 class Core(components.Component):
@@ -43,8 +44,8 @@ class Core(components.Component):
         return [*resolver.stop(), *watchdog.stop()]
 
     def after_fork(self) -> None:
-        global _exit_deadline
-        _exit_deadline = None
+        global _spent_at_exit
+        _spent_at_exit = 0.0
         finalizers.collection.clear()
         threads.running.clear()
         tracers.rebind()
@@ -55,41 +56,55 @@ class Core(components.Component):
 def _hook_exit() -> None:
     # Registered last, it runs first: before the providers that exist by now shut down.
     atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
+    atexit.register(_at_exit, _AfterAllHooks())
     util = sys.modules.get("multiprocessing.util")
     if util is not None:
         # Its children leave by os._exit, and clear the finalizers that they have when they begin.
-        util.register_after_fork(_at_child_exit, _hook_child_exit)
+        util.register_after_fork(_finish_at_exit, _hook_child_exit)
         # A spawned child has no parent yet while it imports the program.
         if (
             sys.modules["multiprocessing"].parent_process() is not None
             or "--multiprocessing-fork" in sys.orig_argv
         ):
-            _hook_child_exit(_at_child_exit)
+            _hook_child_exit(_finish_at_exit)
 
 
 def _hook_child_exit(hook: Callable[[], None]) -> None:
     sys.modules["multiprocessing.util"].Finalize(None, hook, exitpriority=-100)
 
 
-def exit_time_left() -> float:
-    """All the hooks that run at exit share one allowance."""
-    global _exit_deadline
-    _exit_deadline = _exit_deadline or monotonic() + state.settings.exit_timeout * 0.97
-    return max(_exit_deadline - monotonic(), 0)
+@contextlib.contextmanager
+def exit_allowance() -> Iterator[float]:
+    """Gives the seconds that are left. All our hooks that run at exit share one allowance."""
+    global _spent_at_exit
+    began = monotonic()
+    yield max(state.settings.exit_timeout * 0.97 - _spent_at_exit, 0)
+    _spent_at_exit += monotonic() - began
 
 
-def _at_child_exit() -> None:
+def _finish_at_exit() -> None:
     if components.started:
-        finish(exit_time_left())
+        with exit_allowance() as timeout:
+            finish(timeout)
 
 
-def _at_exit() -> None:
-    if components.started:
-        finish(exit_time_left())
-        # A thread that outlives us must not leave CUDA work for an interpreter that is gone.
-        state.exiting, state.threshold = True, 0
-        _close(monotonic() + exit_time_left())
+class _AfterAllHooks:
+    """`atexit` holds it as an argument, and lets go once it has run every hook, the program's earlier ones too."""
+
+    is_due = False
+
+    def __del__(self) -> None:
+        if self.is_due and components.started:
+            _finish_at_exit()
+            # A thread that outlives us must not leave CUDA work for an interpreter that is gone.
+            state.exiting, state.threshold = True, 0
+            with exit_allowance() as timeout:
+                _close(monotonic() + timeout)
+
+
+def _at_exit(last: _AfterAllHooks) -> None:
+    last.is_due = True
+    _finish_at_exit()
 
 
 def _seconds(timeout: float) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from types import ModuleType
 from typing import Protocol
 
@@ -40,7 +39,7 @@ _bound = False
 def bind() -> None:
     """Takes torch if the program has wholly imported it. It never imports it, or waits for its import."""
     global torch, _bound
-    if _bound or (imported := sys.modules.get("torch")) is None or imports.is_being_imported("torch"):
+    if _bound or (imported := imports.imported("torch")) is None:
         return
     with lock:
         if getattr(getattr(imported, "version", None), "cuda", None) is None:
@@ -61,7 +60,7 @@ def bind() -> None:
 
 def bind_on_import() -> None:
     """Without it, a span in which torch is imported and CUDA starts has no peak."""
-    if "torch" not in sys.modules or imports.is_being_imported("torch"):
+    if imports.imported("torch") is None:
         imports.cancel("torch", _bind_after_import)
         imports.when_imported("torch", _bind_after_import)
 

@@ -6,8 +6,11 @@ import functools
 import importlib.util
 import re
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+
+from otel_gpu._util import imports
 
 
 def parse_target(device: Any, stream: Any) -> tuple[bool, int | None]:
@@ -36,15 +39,14 @@ def parse_target(device: Any, stream: Any) -> tuple[bool, int | None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ()))
+    return isinstance(error, getattr(sys.modules.get("torch._C"), "OutOfMemoryError", ()))
 
 
 @functools.cache
 def versions() -> tuple[str | None, str | None]:
     """Of torch and of the CUDA that it was built for, without importing torch."""
-    module = getattr(sys.modules.get("torch"), "version", None)
-    if module is None:
-        package = importlib.util.find_spec("torch")
+    if (module := imports.imported("torch.version")) is None:
+        package = PathFinder.find_spec("torch")
         path = package and package.origin and Path(package.origin).with_name("version.py")
         spec = importlib.util.spec_from_file_location("version", path) if path and path.exists() else None
         if spec is None or spec.loader is None:

@@ -51,7 +51,11 @@ class _Processor:
         self.is_shut_down = True
         if components.started:
             exiting = not threading.main_thread().is_alive()
-            lifecycle.last_drain(lifecycle.exit_time_left() if exiting else state.settings.exit_timeout)
+            allowance = (
+                lifecycle.exit_allowance() if exiting else contextlib.nullcontext(state.settings.exit_timeout)
+            )
+            with allowance as timeout:
+                lifecycle.last_drain(timeout)
 
 
 class ApplicationProviders(components.Component):

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from opentelemetry import metrics, trace
+from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_gpu._compat import sdk
@@ -83,7 +83,7 @@ class Export(components.Component):
         if isinstance(own := tracers.own, trace.TracerProvider) and tracers.applications_provider() is None:
             sdk.lend_tracer_provider(own)
         if self.meters is not None and sdk.meter_provider() is None:
-            metrics.set_meter_provider(self.meters.provider)
+            sdk.lend_meter_provider(self.meters.provider)
 
     def start(self) -> None:
         if self.pipeline is not None:

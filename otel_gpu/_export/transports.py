@@ -13,8 +13,10 @@ import functools
 import gzip
 import http.client
 import importlib
+import inspect
 import ipaddress
 import os
+import socket
 import ssl
 import urllib.request
 import zlib
@@ -49,6 +51,18 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 2000),  # by default it waits up to two minutes after an outage
     ("grpc.use_local_subchannel_pool", 1),  # or a forked child may be given its parent's connection
 )
+
+
+def _as_it_is_now(kind: Any) -> Any:
+    """A subclass that a mock of the class's methods does not reach, so the program's tests see no request of ours."""
+    methods = vars(http.client.HTTPConnection) | vars(kind)
+    return type(
+        kind.__name__, (kind,), {name: each for name, each in methods.items() if inspect.isfunction(each)}
+    )
+
+
+_Plain, _Secure = _as_it_is_now(http.client.HTTPConnection), _as_it_is_now(http.client.HTTPSConnection)
+_create_connection = socket.create_connection
 
 
 def connect(to: Destination) -> Http | Grpc:
@@ -106,10 +120,10 @@ class Http:
         self.close()  # the server has closed an idle connection
         return self._exchange(body, timeout)
 
-    def _connect(self, timeout: float) -> http.client.HTTPConnection:
+    def _connect(self, timeout: float) -> Any:
         url, peer = self._url, self._proxy or self._url
         if url.scheme == "http":
-            connection = http.client.HTTPConnection(peer.hostname or "", peer.port or 80, timeout)
+            connection = _Plain(peer.hostname or "", peer.port or 80, timeout)
         else:
             authority, certificate, key = self._files
             context = ssl.create_default_context(cafile=authority)
@@ -118,13 +132,12 @@ class Http:
             if certificate is not None:
                 context.load_cert_chain(certificate, key)
             port = peer.port or (443 if peer.scheme == "https" else 80)
-            connection = http.client.HTTPSConnection(
-                peer.hostname or "", port, timeout=timeout, context=context
-            )
+            connection = _Secure(peer.hostname or "", port, timeout=timeout, context=context)
             if peer is not url:
                 connection.set_tunnel(
                     url.hostname or "", url.port or 443, _basic("proxy-authorization", peer)
                 )
+        connection._create_connection = _create_connection
         connection.connect()
         self._socket_file = os.fstat(connection.sock.fileno())
         return connection

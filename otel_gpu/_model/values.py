@@ -43,7 +43,7 @@ def number(value: float) -> float | str:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(value, getattr(sys.modules.get("torch._tensor"), "Tensor", ()))
 
 
 def describe_tensor(tensor: Any) -> str:

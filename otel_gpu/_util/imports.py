@@ -18,8 +18,24 @@ if __name__ != "_otel_gpu_imports" and "_otel_gpu_imports" in sys.modules:  # it
     sys.modules[__name__] = sys.modules["_otel_gpu_imports"]
 
 
+def _is_lazy(module: object) -> bool:
+    """`importlib.util.LazyLoader` runs such a module when any attribute of it is read."""
+    return type(module).__name__ == "_LazyModule" and type(module).__module__ == "importlib.util"
+
+
+def _spec(name: str) -> Any:
+    module = sys.modules.get(name)
+    return object.__getattribute__(module, "__spec__") if issubclass(type(module), type(sys)) else None
+
+
 def is_being_imported(name: str) -> bool:
-    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
+    return bool(getattr(_spec(name), "_initializing", False))
+
+
+def imported(name: str) -> Any:
+    """The module if it has wholly run, else None. A stub that a test has put in its place does not count."""
+    module = sys.modules.get(name)
+    return None if _spec(name) is None or is_being_imported(name) or _is_lazy(module) else module
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
@@ -28,9 +44,8 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
     if name not in sys.modules and _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
     if is_being_imported(name):
-        _watch(sys.modules[name].__spec__)
-    if not is_being_imported(name):  # also if another thread has ended it meanwhile
-        _act(name)
+        _watch(_spec(name))
+    _act(name)  # also if another thread has ended its import meanwhile
 
 
 def cancel(name: str, action: Callable[[], None]) -> None:
@@ -40,7 +55,9 @@ def cancel(name: str, action: Callable[[], None]) -> None:
 
 
 def _act(name: str) -> None:
-    if sys.modules.get(name) is None:  # its import has failed, and may be tried again
+    if _is_lazy(sys.modules.get(name)):
+        _watch_lazy(_spec(name))
+    if imported(name) is None:  # an import that has failed may be tried again
         return
     actions = _waiting.get(name, [])
     while actions:
@@ -72,8 +89,23 @@ def _watch(spec: Any) -> None:
         if name == "_initializing" and not value:
             object.__setattr__(self, "__class__", kind)
             _act(self.name)
+        elif name == "loader_state" and type(value) is dict and "__class__" in value:  # as LazyLoader sets it
+            _watch_lazy(self)
 
     spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": __setattr__})
+
+
+def _watch_lazy(spec: Any) -> None:
+    def exec_module(module: object) -> None:
+        del spec.loader.exec_module
+        _watch(spec)
+        spec._initializing = True
+        try:
+            spec.loader.exec_module(module)
+        finally:
+            spec._initializing = False
+
+    spec.loader.exec_module = exec_module
 
 
 class _Finder:

@@ -43,3 +43,47 @@ def test_exit_is_silent_where_dill_keeps_modules_alive(programs):
         optimizer.step()
     """
     assert programs.run(code).err == ""
+
+
+def test_spans_of_exit_hooks_arrive_whenever_those_were_registered(programs):
+    code = """
+        import atexit
+        atexit.register(otel_gpu.span("early")(time.sleep), 0.3)
+        otel_gpu.configure()
+        atexit.register(otel_gpu.span("late")(os.getpid))
+    """
+    result = programs.run(code)
+    assert ([span["name"] for span in result.spans], result.err) == (["late", "early"], "")
+
+
+@pytest.mark.parametrize("stub", ["mock.MagicMock()", "types.ModuleType('torch')"])
+def test_a_stub_for_torch_is_left_alone(programs, stub):
+    code = f"import types; from unittest import mock; sys.modules['torch'] = {stub}\n"
+    result = programs.run(code + "otel_gpu.configure(); otel_gpu.span('work')(dir)()")
+    assert ([span["name"] for span in result.spans], result.err) == (["work"], "")
+
+
+def test_a_lazy_import_stays_lazy_and_is_traced_once_it_runs(programs):
+    code = """
+        import importlib.util
+        spec = importlib.util.find_spec("torch")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        torch = sys.modules["torch"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(torch)
+        otel_gpu.span("work", attributes={"sizes": [1]})(dir)()
+        assert "torch._C" not in sys.modules
+        torch.nn.Linear(1, 1)(torch.ones(1))
+    """
+    result = programs.command("run", programs.write(code))
+    assert [span["name"] for span in result.spans] == ["work", "forward Linear"]
+
+
+def test_a_mock_of_the_network_sees_no_request_of_ours(programs, receiver):
+    code = """
+        from unittest import mock
+        otel_gpu.configure()
+        with mock.patch("http.client.HTTPConnection.request") as one, mock.patch("socket.create_connection") as other:
+            otel_gpu.span("work")(dir)()
+            print(json.dumps([otel_gpu.flush(60), one.called, other.called]))
+    """
+    assert programs.run(code, **receiver.settings("http/protobuf")).value == [True, False, False]

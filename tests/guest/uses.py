@@ -3,6 +3,7 @@
 python uses.py (untraced | configure | instrument)
 """
 
+import collections
 import copy
 import functools
 import gc
@@ -229,6 +230,23 @@ def training():
         yield optimizer.step(closure).item()
         scheduler.step()
     yield copy.deepcopy(optimizer).state_dict()["param_groups"], copy.deepcopy(model).weight.tolist()
+
+
+@use
+def a_batchs_own_methods():
+    class Batch(collections.UserDict):
+        def __missing__(self, key):
+            self[key] = 0
+            return 0
+
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    traced(model := Model(2, 1), optimizer := torch.optim.SGD(model.parameters()))
+    model(batch := Batch(x=torch.ones(2))).backward()
+    optimizer.step()
+    return list(batch)
 
 
 @use

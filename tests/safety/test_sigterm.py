@@ -69,8 +69,9 @@ ONCE = (
     [{"before": GRACEFUL}, {"after": GRACEFUL}, {"after": CHAINING}, {"after": ONCE}, {"after": IF_DEFAULT}],
     ids=["before ours", "after ours", "chains", "puts the default back", "only if there is none"],
 )
-def test_a_handler_of_the_programs_decides_to_go_on(programs, handler):
-    result = terminate(programs, 0, **handler, wait=f"exec({UNTIL_ASKED!r}); time.sleep(0.5)")
+@pytest.mark.parametrize("launcher", [{}, {"TORCHELASTIC_RUN_ID": "none"}])
+def test_a_handler_of_the_programs_decides_to_go_on(programs, handler, launcher):
+    result = terminate(programs, 0, **handler, **launcher, wait=f"exec({UNTIL_ASKED!r}); time.sleep(0.5)")
     assert result.out == "went on\n"
     assert unfinished(result) == {"finished": False, "open": False}
 
@@ -152,7 +153,8 @@ def test_it_can_be_switched_off(programs, settings):
     assert "open" not in unfinished(terminate(programs, -signal.SIGTERM, after=check, **settings))
 
 
-def test_terminating_a_child_never_ends_the_parent(programs):
+@pytest.mark.parametrize("launcher", [{}, {"TORCHELASTIC_RUN_ID": "none"}])
+def test_terminating_a_child_never_ends_the_parent(programs, launcher):
     code = """
         import multiprocessing
         otel_gpu.configure()
@@ -164,7 +166,7 @@ def test_terminating_a_child_never_ends_the_parent(programs):
             statuses.add(child.exitcode)
         print(list(statuses))
     """
-    assert programs.run(code).value == [-signal.SIGTERM]
+    assert programs.run(code, **launcher).value == [-signal.SIGTERM]
 
 
 @pytest.mark.simulator
@@ -227,6 +229,18 @@ def test_more_sigterms_do_not_cut_the_delivery_short(programs, receiver):
         time.sleep(0.002)
     programs.finish(process, -signal.SIGTERM)
     assert sorted(receiver.names) == ["finished", "open"]
+
+
+def test_a_rank_of_torchrun_that_is_blocked_in_c_outlasts_two_sigterms_at_once(programs):
+    process = programs.start(TRACED.format(before="", after="", wait=IN_C), TORCHELASTIC_RUN_ID="none")
+    assert process.stdout.readline() == "ready\n"
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.3)
+    for _ in range(2):
+        process.terminate()
+        time.sleep(0.005)
+    result = programs.finish(process, -signal.SIGTERM)
+    assert (unfinished(result), result.err) == ({"finished": False, "open": True}, "")
 
 
 def catches_sigterm(status):

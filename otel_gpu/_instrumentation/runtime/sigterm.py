@@ -2,18 +2,22 @@
 
 It acts only where the program has left the signal its default action, which is all that the program sees. Python
 runs a handler only between bytecodes, where a main thread that is blocked in NCCL never gets. So the kernel is
-told to remove the handler as it delivers the signal, and a thread looks for that. A second SIGTERM is then fatal.
+told to remove the handler as it delivers the signal, and a thread looks for that. A second SIGTERM is then fatal,
+but not in a rank of torchrun, which gets one from Slurm and one from its launcher.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import faulthandler
 import functools
 import os
 import pickle
 import platform
 import signal
 import sys
+import threading
 from types import FrameType
 
 from otel_gpu._compat import stdlib
@@ -106,6 +110,44 @@ class _Handler(int):
 _HANDLER = _Handler(signal.SIG_DFL)
 
 
+class _Witness:
+    """Stands before the handler and puts it back after each signal, with no Python. It writes a stack to a file."""
+
+    def __init__(self) -> None:
+        self._file = os.fdopen(os.memfd_create("otel_gpu.sigterm"), "wb")
+        _block_during_forks()
+        faulthandler.register(signal.SIGTERM, self._file, all_threads=False, chain=True)
+        self.handler = _swap_action().handler
+
+    def has_seen_it(self) -> bool:
+        try:
+            status = os.fstat(self._file.fileno())
+        except OSError:  # the program has closed all descriptors
+            return False
+        return status.st_size > 0 and status.st_nlink == 0
+
+    def remove(self) -> None:
+        faulthandler.unregister(signal.SIGTERM)
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+_masks = threading.local()
+
+
+@functools.cache
+def _block_during_forks() -> None:
+    """Until a child has removed the witness, its SIGTERM would be written to its parent's file."""
+
+    def block() -> None:
+        _masks.before = _signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def restore() -> None:
+        _signal.pthread_sigmask(signal.SIG_SETMASK, _masks.before)
+
+    os.register_at_fork(before=block, after_in_parent=restore, after_in_child=restore)
+
+
 def _is_child() -> bool:
     """A fork, or a process of `multiprocessing`. Its parent sends one SIGTERM and waits, with no SIGKILL after."""
     spawned = "--multiprocessing-fork" in sys.orig_argv
@@ -121,6 +163,7 @@ class Sigterm(Instrumentation):
     summary = "handles SIGTERM while it has its default action, and follows signal.signal"
     entries = (CONFIGURE, RUN)
     setting = settings.SIGTERM
+    _witness: _Witness | None = None
 
     def install(self, patches: Patches) -> None:
         self._poller = Loop("sigterm", self._poll)
@@ -166,21 +209,37 @@ class Sigterm(Instrumentation):
             (action := _swap_action()).flags |= _SA_RESETHAND
             if action.handler is not None:
                 _swap_action(action)
+                if "TORCHELASTIC_RUN_ID" in os.environ and not _is_child():
+                    self._witness = _Witness()
         return True
+
+    def _remove_witness(self) -> None:
+        witness, self._witness = self._witness, None
+        if witness is not None:
+            action = _swap_action()
+            witness.remove()
+            if action.handler != witness.handler:  # C code has set its own since
+                _swap_action(action)
 
     def _disarm(self) -> None:
         """Python keeps the handler in its table, where it reads as SIG_DFL."""
+        self._remove_witness()
         if _swap_action().flags & _SA_RESETHAND and _signal.getsignal(signal.SIGTERM) is _HANDLER:  # noqa: SIM102
             if _swap_action(_Action()).has_fired():
                 _deliver_and_die()
 
     def _poll(self) -> float:
-        if _swap_action().has_fired() and _signal.getsignal(signal.SIGTERM) is _HANDLER:
+        seen = _swap_action().has_fired() or (
+            (witness := self._witness) is not None and witness.has_seen_it()
+        )
+        if seen and _signal.getsignal(signal.SIGTERM) is _HANDLER:
             _deliver_and_die()
         return _POLL if active.open_spans() else _IDLE_POLL
 
     def _set_handler(self, original: Function, number: int, handler: object) -> object:
         """A server that has stopped, such as uvicorn, restores the default action and sends itself the signal."""
+        if number == signal.SIGTERM and threading.current_thread() is threading.main_thread():
+            self._remove_witness()
         before = original(number, handler)
         if number == signal.SIGTERM and handler == signal.SIG_DFL:
             had_its_own = (

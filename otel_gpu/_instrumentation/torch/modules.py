@@ -11,7 +11,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -110,22 +110,23 @@ def unwrapped(module: Module) -> Module:
 
 
 def describe(value: object, depth: int = 0) -> str:
-    """Shapes and types, never a value."""
+    """Shapes and types, never a value. A subclass's own methods are not called."""
     if values.is_tensor(value):
         return values.describe_tensor(value)
     if depth < _MAX_DEPTH and isinstance(value, list | tuple):
-        return f"({describe_arguments(value, {}, depth + 1)})"
+        items = list.__iter__(value) if isinstance(value, list) else tuple.__iter__(value)
+        return f"({describe_arguments(items, {}, depth + 1)})"
     if depth < _MAX_DEPTH and isinstance(value, dict):
         return f"{{{describe_arguments((), value, depth + 1)}}}"
     return "None" if value is None else type(value).__name__
 
 
-def describe_arguments(args: Iterable[object], kwargs: Mapping[Any, Any], depth: int = 0) -> str:
+def describe_arguments(args: Iterable[object], kwargs: dict[Any, Any], depth: int = 0) -> str:
     named = (
         f"{key}={describe(value, depth)}"
         if isinstance(key, str) and key.isidentifier()
         else describe(value, depth)
-        for key, value in kwargs.items()
+        for key, value in dict.items(kwargs)
         if value is not None
     )
     parts = list(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import sys
-from collections.abc import Mapping
+from collections import UserDict
 from typing import TYPE_CHECKING
 
 from otel_gpu._model import values
@@ -55,8 +55,9 @@ def note_learning_rate(step: steps.Step, optimizer: Optimizer) -> None:
 def note_tokens(step: steps.Step, module: Module, args: Args, kwargs: Kwargs) -> None:
     ids = kwargs.get(_IDS)
     if ids is None and args:
-        if isinstance(args[0], Mapping):
-            ids = args[0].get(_IDS)
+        # A tokenizer gives a UserDict. The batch's own methods are not called, since they may change it.
+        if isinstance(batch := args[0].data if isinstance(args[0], UserDict) else args[0], dict):
+            ids = dict.get(batch, _IDS)
         elif (
             values.is_tensor(args[0])
             and not args[0].is_floating_point()
