@@ -68,14 +68,7 @@ def test_beside_configure(programs, receiver, when):
         "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": f"{receiver.http()}/metrics",
     }
     script = application(programs, **{when: "import otel_gpu; otel_gpu.configure()"}, inside=OURS)
-    result = programs.finish(
-        programs.launch(
-            script,
-            "in any case",
-            OTEL_METRICS_EXPORTER="otlp",
-            OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=endpoint + "/metrics",
-        )
-    )
+    result = programs.finish(programs.launch(script, "in any case", **metrics))
     assert result.value[1:] == [["mine"], True] and ["ours", "job"] in result.value[0]
     assert one(result.spans, "ours")["parent_id"] == one(result.spans, "job")["span_id"]
     assert one(result.spans, "job")["resource"]["service.instance.id"] == "mine"
