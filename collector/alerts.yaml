@@ -14,14 +14,27 @@ groups:
           / (sum by (job, instance, training_run_id, distributed_rank)
             (rate(otel_gpu_training_time_seconds_total[5m])) > 0)
 
-      # PyTorch gives its cache back when it must, so that does not count. What others hold on the card does.
+      # PyTorch gives its cache back when it must, but not a CUDA graph's pool, whose memory no peak shows.
+      - record: instance_device:otel_gpu_memory_own:bytes
+        expr: >
+          (
+            otel_gpu_memory_peak_bytes + on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_pooled_bytes
+            <= on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_reserved_bytes
+          )
+          or on (job, instance, distributed_rank, gpu_device) (
+            otel_gpu_memory_reserved_bytes and on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_pooled_bytes
+            and on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_peak_bytes
+          )
+          or on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_peak_bytes
+
+      # What others hold on the card counts too.
       - record: instance_device:otel_gpu_memory_needed:ratio
         expr: >
           (
-            otel_gpu_memory_peak_bytes + on (job, instance, distributed_rank, gpu_device) clamp_min(
+            instance_device:otel_gpu_memory_own:bytes + on (job, instance, distributed_rank, gpu_device) clamp_min(
               hw_gpu_memory_usage_bytes
               - on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_reserved_bytes, 0)
-            or on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_peak_bytes
+            or on (job, instance, distributed_rank, gpu_device) instance_device:otel_gpu_memory_own:bytes
           ) / on (job, instance, distributed_rank, gpu_device) otel_gpu_memory_limit_bytes
 
       # The Collector still serves it, so it is the process that has stopped exporting, with no record of its end.
@@ -30,19 +43,20 @@ groups:
           max by (job, instance, distributed_rank) (otel_gpu_process_running) == 1
           and on (job, instance) otel_gpu_heartbeat_seconds == otel_gpu_heartbeat_seconds offset 3m
 
-      # It names no rank: when one is stuck, all the others stand still too.
+      # It names no rank: when one is stuck, all the others stand still too. Five minutes leave time for
+      # an export and a scrape before NCCL's default timeout of ten ends the job.
       - alert: JobStalled
         expr: >
           min by (job, training_run_id) (
             otel_gpu_training_inactive_seconds and on (job, instance) instance:otel_gpu_heartbeats:changes3m
-          ) > 600
+          ) > 300
         labels:
           severity: critical
         annotations:
           summary: >-
             {{ $labels.job }} (run {{ $labels.training_run_id }}) is alive, but has finished no step or other
             span for {{ $value | humanizeDuration }}.
-          description: With OTEL_GPU_WARN_AFTER set, its traces hold the stacks, and otel-gpu report reads them.
+          description: Its traces say where each rank stands, and otel-gpu report reads them.
 
       # Ranks that synchronize take equally long, and the late one waits least. The median keeps one rank
       # with little to do from making all the others look late. A rank that sheds spans undercounts its waits.
@@ -108,12 +122,12 @@ groups:
           host: *host
 
       # These two also fire for a process that has just ended, which the error may have caused. A counter can
-      # be above 0 when it is first seen, which increase() misses.
+      # be above 0 when it is first seen, which increase() misses. The Xids left out are a program's own faults.
       - alert: GpuHardwareError
         expr: >
           max by (job, instance, distributed_rank, gpu_device, hw_id, error_type) (
-            increase(hw_errors_total{hw_type="gpu", error_type!="corrected_ecc"}[15m]) > 0
-            or max_over_time(hw_errors_total{hw_type="gpu", error_type!="corrected_ecc"}[15m]) > 0
+            increase(hw_errors_total{hw_type="gpu", error_type!~"corrected_ecc|xid_(13|31|43|45|68)"}[15m]) > 0
+            or max_over_time(hw_errors_total{hw_type="gpu", error_type!~"corrected_ecc|xid_(13|31|43|45|68)"}[15m]) > 0
               unless last_over_time(hw_errors_total[1h] offset 15m)
           )
         labels:

@@ -2,10 +2,10 @@
 #
 #     otelcol-contrib --config collector.yaml --config gateway.yaml
 #
-# A notable span (failed, stalled, slow on the GPU, a recompile, a hardware error, or with a scalar
-# that is not finite) tends to arrive last, often after the sampler has judged its trace. So it takes
-# a pipeline of its own, straight to the queue, and so do a process's records of its life. The sampler
-# sees it too, in order to keep the rest of its trace, and that copy is then dropped.
+# A notable span (failed, stalled, unfinished, timed out, slow on the GPU, a recompile, a hardware
+# error, or with a scalar that is not finite) tends to arrive last, often after the sampler has judged
+# its trace. So it takes a pipeline of its own, straight to the queue, and so do a process's records of
+# its life. The sampler sees it too, in order to keep the rest of its trace, and that copy is then dropped.
 
 processors:
   memory_limiter:
@@ -29,6 +29,8 @@ processors:
               or span.name == "otel_gpu.stopped"
               or span.name == "otel_gpu.hardware_error"
               or span.attributes["otel_gpu.role"] == "process"
+              or span.attributes["otel_gpu.unfinished"] == true
+              or span.attributes["gpu.unmeasured"] == "timeout"
               or span.attributes["torch.compile.reason"] != nil
               or span.attributes["gpu.elapsed_ms"] > ${env:GATEWAY_SLOW_MS:-5000}
               or span.attributes["training.nonfinite"] == true
@@ -48,6 +50,8 @@ processors:
         or span.name == "otel_gpu.stopped"
         or span.name == "otel_gpu.hardware_error"
         or span.attributes["otel_gpu.role"] == "process"
+        or span.attributes["otel_gpu.unfinished"] == true
+        or span.attributes["gpu.unmeasured"] == "timeout"
         or span.attributes["torch.compile.reason"] != nil
         or span.attributes["gpu.elapsed_ms"] > ${env:GATEWAY_SLOW_MS:-5000}
         or span.attributes["training.nonfinite"] == true)

@@ -25,11 +25,11 @@ def process(rank, *, run="a", ends=MINUTES, **series):
         "worked": f'otel_gpu_training_time_seconds_total{{training_run_id="{run}",state="working",',
         "usage": 'hw_gpu_memory_usage_bytes{gpu_device="cuda:0",hw_id="GPU-1",',
     }
-    for name in ("peak", "reserved", "limit"):
+    for name in ("peak", "reserved", "pooled", "limit"):
         known[name] = f'otel_gpu_memory_{name}_bytes{{gpu_device="cuda:0",'
     for reason in ("power_cap", "hw_thermal"):
         known[reason] = f'otel_gpu_throttled{{gpu_device="cuda:0",hw_id="GPU-1",reason="{reason}",'
-    for error in ("corrected_ecc", "uncorrected_ecc", "xid_79"):
+    for error in ("corrected_ecc", "uncorrected_ecc", "xid_79", "xid_31"):
         known[error] = f'hw_errors_total{{gpu_device="cuda:0",hw_type="gpu",error_type="{error}",'
     for reason in ("backlog", "queue_full"):
         known[reason] = f'otel_gpu_spans_dropped_total{{reason="{reason}",'
@@ -69,8 +69,8 @@ def once_at(start, before=0):
     return lambda minute: 1 if minute >= start else before
 
 
-def memory(peak, reserved, usage=None):
-    gib = {"peak": peak, "reserved": reserved, "usage": usage, "limit": 80}
+def memory(peak, reserved, usage=None, pooled=None):
+    gib = {"peak": peak, "reserved": reserved, "usage": usage, "pooled": pooled, "limit": 80}
     return {name: size * GIB for name, size in gib.items() if size is not None}
 
 
@@ -92,7 +92,11 @@ STORIES = {
     "a process that records its end": (process(0, running=lambda minute: int(minute < 10), ends=10), []),
     "a process that is killed": (process(0, running=1) + process(1, running=1, ends=10), [VANISHED]),
     "a process that is killed in its first minute": (process(1, running=1, ends=0), [VANISHED]),
-    "a job that ends after a long save": (process(0, inactive=stuck_from(5), ends=14), []),
+    "a job that ends after a long save": (process(0, inactive=stuck_from(5), ends=9), []),
+    "a job whose last export precedes NCCL's timeout by minutes": (
+        process(0, inactive=stuck_from(5), ends=12),
+        [STALLED],
+    ),
     "a stuck job": (process(0, inactive=stuck_from(5)) + process(1, inactive=stuck_from(5)), [STALLED]),
     "a job whose other rank died": (
         process(0, inactive=stuck_from(5)) + process(1, inactive=1, ends=5),
@@ -113,6 +117,10 @@ STORIES = {
         [LOST("backlog")],
     ),
     "a full cache": (process(0, **memory(peak=50, reserved=78, usage=79)), []),
+    "a CUDA graph's pool": (process(0, **memory(peak=40, pooled=37, reserved=78, usage=79)), [NEAR_LIMIT]),
+    "a small pool and a full cache": (process(0, **memory(peak=40, pooled=5, reserved=78, usage=79)), []),
+    "a pool that tensors fill": (process(0, **memory(peak=50, pooled=40, reserved=52, usage=53)), []),
+    "a program's own fault": (process(0, xid_31=once_at(20, None)), []),
     "a high peak": (process(0, **memory(peak=76, reserved=78, usage=79)), [NEAR_LIMIT]),
     "a high peak with no NVML": (process(0, **memory(peak=77, reserved=78)), [NEAR_LIMIT]),
     "a neighbour on the card": (process(0, **memory(peak=38, reserved=39, usage=79)), [NEAR_LIMIT]),

@@ -169,6 +169,6 @@ def test_each_trouble_raises_its_alert_and_no_other(server):
 @pytest.mark.simulator
 def test_the_stall_rule_finds_the_job_once_its_limit_is_short(server):
     (query,) = (rule["query"] for rule in server.rules() if rule["name"] == "JobStalled")
-    ((labels, _),) = answer(server, query.replace("> 600", "> 1"), timeout=60)
+    ((labels, _),) = answer(server, query.replace("> 300", "> 1"), timeout=60)
     assert labels.keys() == {"job", "training_run_id"}
     assert labels["job"] == "train"

@@ -14,6 +14,8 @@ NOTABLE = {
     "error": {"name": "forward", "error": True},
     "stall": {"name": "otel_gpu.stall"},
     "stopped": {"name": "otel_gpu.stopped"},
+    "unfinished": {"name": "forward", "attributes": {names.UNFINISHED: True}},
+    "timed out": {"name": "gradient_wait", "attributes": {names.GPU_UNMEASURED: "timeout"}},
     "slow": {"name": "forward", "attributes": {"gpu.elapsed_ms": 500.5}},
     "nonfinite": {"name": "step", "attributes": {"training.nonfinite": True}},
     "recompile": {"name": names.COMPILE_SPAN, "attributes": {names.COMPILE_REASON: "size mismatch"}},
@@ -30,6 +32,7 @@ ORDINARY = {
     "at the threshold": {"name": "forward", "attributes": {"gpu.elapsed_ms": 500.0}},
     "time as text": {"name": "forward", "attributes": {"gpu.elapsed_ms": "NaN"}},
     "first compile": {"name": names.COMPILE_SPAN, "attributes": {names.COMPILE_FUNCTION: "forward"}},
+    "not measured": {"name": "forward", "attributes": {names.GPU_UNMEASURED: "no_device"}},
     "finite": {"name": "step", "attributes": {"training.nonfinite": False}},
 }
 
