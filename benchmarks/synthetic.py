@@ -141,6 +141,7 @@ class _Rank:
         self.counts: Counter[object] = Counter()
         self.folds: dict[int, list[tuple[float, float, dict[str, object]]]] = {}
         self.done = self.dead = False
+        self.awaited: dict[str, object] = {}
         self.stage, within = divmod(rank, shape.dp * shape.tp)
         first = rank - within
         self.tp = range(rank - rank % shape.tp, rank - rank % shape.tp + shape.tp)
@@ -212,7 +213,7 @@ class _Rank:
             bucket = None
             for layer in range(shape.layers):
                 if gathered:
-                    yield from self._hold(gathered)
+                    yield from self._wait(names.COLLECTIVE_WAIT_SPAN, *gathered)
                     gathered = (yield from self._beside("all_gather")) if layer + 1 < shape.layers else None
                 with self._span(f"{name} layers.{self.stage * shape.layers + layer}"):
                     self._compute(share * shape.compute_ms / pieces, self._fault(name) / pieces)
@@ -222,14 +223,14 @@ class _Rank:
                             *self._start("all_reduce", "tp", self.tp, 0.02 / pieces),
                             fold=shape.folded,
                         )
-                if last and shape.dp > 1:
-                    bucket = yield from self._beside(
-                        "reduce_scatter" if sharded else "all_reduce", launch=not sharded
-                    )
-            if bucket and sharded:
-                yield from self._hold(bucket)
-            elif bucket:
-                yield from self._wait(names.GRADIENT_WAIT_SPAN, *bucket[:2])
+                if sharded and not forward:  # in every microbatch, and each after the wait for the one before
+                    if bucket:
+                        yield from self._wait(names.COLLECTIVE_WAIT_SPAN, *bucket)
+                    bucket = yield from self._beside("reduce_scatter")
+                elif last and shape.dp > 1:
+                    bucket = yield from self._beside("all_reduce", launch=True)
+            if bucket:
+                yield from self._wait(names.GRADIENT_WAIT_SPAN, *bucket)
 
     # Time
 
@@ -282,7 +283,9 @@ class _Rank:
     def _wait(self, name: str, meeting: _Meeting, identity: dict[str, object], fold: bool = False) -> Program:
         """NCCL holds the stream, and gloo the host."""
         since = max(self.host, self.gpu)
-        with self._span(name, identity, hidden=fold):
+        self.awaited = identity
+        own = identity | {names.OPERATION: "wait"} if name == names.COLLECTIVE_WAIT_SPAN else identity
+        with self._span(name, own, hidden=fold):
             if meeting.end is None:
                 yield meeting
             if self.shape.nccl:
@@ -308,21 +311,15 @@ class _Rank:
             with self._span(operation, identity | {names.ASYNC: True}):
                 self.host += LAUNCH_MS
             return meeting, identity
-        # FSDP's blocks its side stream. The main stream waits for that through an event, which has no span.
+        # FSDP's blocks its side stream. The main stream waits for that later, through an event.
         entry = self._enter(operation, identity | {names.GPU_STREAM: 7}, at)
+        self.awaited = identity
         if meeting.end is None:
             yield meeting
         self.side = meeting.end
         self.open.pop()
         self._emit(entry, self.host, self.side)
         return meeting, identity
-
-    def _hold(self, started: tuple) -> Program:
-        meeting, identity = started
-        if self.shape.nccl:
-            self.gpu = max(self.gpu, meeting.end)
-        else:
-            yield from self._wait(names.COLLECTIVE_WAIT_SPAN, meeting, identity | {names.OPERATION: "wait"})
 
     def _exchange(self, operation: str, peer: int) -> Program:
         pair = (self.rank, peer) if operation == "send" else (peer, self.rank)
@@ -427,10 +424,17 @@ class _Rank:
             return
         stack = f'  File "/work/train.py", line {40 + len(self.open)}, in main\n'
         stopped = {names.STOPPED_BY: "SIGTERM", names.STACKTRACE: stack}
+        # NCCL holds the stream. The host has left those spans and gone on, so its stack shows no collective.
+        if on_gpu := self.shape.nccl and bool(self.open):
+            stopped |= self.awaited | {
+                names.STALL_GPU: names.GPU_WAITING,
+                names.STALLED_SPAN: self.open[-1].name,
+            }
         self._emit(_Open(names.STOPPED_SPAN, self.ids + 1, 0, self.host, None, stopped), now, None)
         for entry in self.open:
-            entry.attributes = entry.attributes | {names.UNFINISHED: True}
-            self._emit(entry, now, None)
+            cut = {names.GPU_UNMEASURED: "timeout"} if on_gpu else {names.UNFINISHED: True}
+            entry.attributes = entry.attributes | cut
+            self._emit(entry, self.host + LAUNCH_MS if on_gpu else now, None)
         self.job.traced, traced = False, self.job.traced
         self.program.close()
         self.job.traced = traced

@@ -7,11 +7,11 @@ from pathlib import PureWindowsPath
 
 from otel_gpu._analysis.model import Span
 from otel_gpu._model import names
+from otel_gpu._util.text import LIBRARY_PATH
 
 #: Of the spans that say where a process stood.
 ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.PROCESS_ROLE)
 _FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+)', re.MULTILINE)
-_LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python3[.\d]*|otel_gpu)[/\\]|^<frozen")
 _COLLECTIVES = re.compile(r"distributed_c10d\.py$|_functional_collectives\.py$|[/\\]rendezvous\.py$")
 _CHAINED = re.compile(r"\n(?:The above exception was the direct|During handling of the above) .*\n\n")
 #: What a rank is told when another has gone or never comes.
@@ -35,7 +35,7 @@ def of(span: Span | None) -> str:
 def line(stack: str) -> str:
     """The innermost line of the program's own code, such as `train.py:88`."""
     frames = _FRAME.findall(stack)
-    own = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
+    own = [frame for frame in frames if not LIBRARY_PATH.search(frame[0])] or frames
     return f"{PureWindowsPath(own[-1][0]).name}:{own[-1][1]}" if own else ""  # it knows both separators
 
 

@@ -20,6 +20,7 @@ _GPU_TIME_LOST = ("backlog", "device_error")
 _IN_LABEL = (
     *(names.GPU_DEVICE, names.GPU_STREAM, names.GPU_THROTTLED, names.RUN_ID, names.MODULE_CLASS),
     *(names.OPERATION, names.ASYNC, names.GROUP, names.GROUP_RANKS, names.PEER, names.BACKGROUND),
+    names.UNTIMED,
 )
 _PAIRWISE = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 
@@ -56,6 +57,7 @@ class Label(NamedTuple):
     module_class: str = ""
     background: bool = False  # another thread ran it, and the training loop did not wait
     span_role: str = ""  # of work, as in `Span.role`
+    untimed: bool = False  # it ran on a device whose time is not measured
 
     @property
     def pairwise(self) -> bool:
@@ -206,7 +208,8 @@ def label_of(span: Span) -> Label:
     group, members = str(get(names.GROUP, "")), str(get(names.GROUP_RANKS, ""))
     peer = span.amount(names.PEER)
     peer = None if peer is None else int(peer)
-    return Label(span.name, role, stream, throttled, "", str(operation or ""), group, members, peer)
+    label = Label(span.name, role, stream, throttled, "", str(operation or ""), group, members, peer)
+    return label._replace(untimed=get(names.UNTIMED) is True)
 
 
 def _state(span: Span) -> int:

@@ -19,6 +19,7 @@ from otel_gpu._core.device import DeviceUsage
 from otel_gpu._core.handle import Handle
 from otel_gpu._core.policy import Policy
 from otel_gpu._core.spec import Spec
+from otel_gpu._cuda.segment import Segment
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import own_failure
@@ -114,6 +115,17 @@ def start() -> None:
 
 #: Gives those of all threads, oldest first. It runs no bytecode.
 open_spans: Callable[[], list[ActiveSpan]] = functools.partial(list, _open)
+
+
+def in_flight() -> list[tuple[ActiveSpan, Segment]]:
+    """The spans that the GPU may not have finished: in the order in which they ended, then the open ones."""
+    opened = [(span, each) for span in reversed(open_spans()) if (each := span.gpu.segment)]
+    ended = [
+        (span, each)
+        for each in resolver.unsettled()
+        if isinstance(each, Segment) and (span := getattr(each.owner, "span", None))
+    ]
+    return ended + [(span, each) for span, each in opened if not span.end_ns]
 
 
 def after_fork() -> None:

@@ -17,6 +17,11 @@ class DeviceUsage(Usage):
         #: That of its last segment: a generator may go on in a thread with another default.
         self.device: Device | None = None
 
+    @property
+    def span(self) -> object:
+        """Its span, from the end of that until its events are settled."""
+        return getattr(self.on_settled, "__self__", None)
+
     def open_segment(self, spec: Spec, now_ns: int) -> None:
         index = spec.device if self.device is None else self.device.index
         self.segment = segment = Segment(self, index, spec.stream)

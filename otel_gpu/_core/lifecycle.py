@@ -122,6 +122,11 @@ def flush_all(timeout: float, *, last: bool) -> bool:
     return drained and delivered and lost == losses.totals()
 
 
+def deliver(timeout: float) -> None:
+    """Sends what has been exported, and waits for no GPU: for evidence that must leave before an abort."""
+    _wait(_start_flushing(last=False), monotonic() + timeout)
+
+
 def shutdown(timeout: float = 5.0) -> None:
     """Delivers what it can within `timeout` seconds, removes every instrumentation and ends our threads.
 

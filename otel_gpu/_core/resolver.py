@@ -47,7 +47,7 @@ class _Resolver:
         self.shed = 0  # and not yet counted as lost
         self.parked = False
         self.asleep = False
-        self._streams: dict[StreamState, deque[PendingEvent]] = defaultdict(deque)
+        self.streams: dict[StreamState, deque[PendingEvent]] = defaultdict(deque)
         self._drains: list[_Drain] = []
         self._busy_at = 0.0
         self.loop = Loop("resolver", self._run)
@@ -58,13 +58,13 @@ class _Resolver:
 
     def _run(self) -> float | None:
         self.parked = self.asleep = False
-        if self.inbox or self._streams:
+        if self.inbox or self.streams:
             self._busy_at = monotonic()
         pause = self._turn()
         self.asleep = True
         if monotonic() - self._busy_at > _LINGER:
             self.parked = True  # set before the look at the inbox, so that no caller is missed
-            if not (self.inbox or self._streams):
+            if not (self.inbox or self.streams):
                 return 5.0 if losses.unreported() else None
         return pause
 
@@ -96,14 +96,14 @@ class _Resolver:
             if item.stream is None:
                 self._settle(item, pace)
             else:
-                self._streams[item.stream].append(item)
+                self.streams[item.stream].append(item)
         elif isinstance(item, Usage):
             if item.waiting:
                 self.held.add(item)
             else:
                 self._finish(item, pace)
         elif isinstance(item, _Drain):
-            item.awaited = [waiting[-1] for waiting in self._streams.values()]
+            item.awaited = [waiting[-1] for waiting in self.streams.values()]
             self._drains = [*self._drains[-99:], item]
         else:
             item()
@@ -114,7 +114,7 @@ class _Resolver:
         now = monotonic()
         giving_up = any(d.give_up_at is not None and now >= d.give_up_at for d in self._drains)
         timeout_ns = 0 if giving_up else int(state.settings.device_timeout * 1e9)
-        for stream, waiting in list(self._streams.items()):
+        for stream, waiting in list(self.streams.items()):
             more = True
             while waiting and more:
                 done, more = take_done(stream.device, waiting, timeout_ns, self._is_behind())
@@ -123,7 +123,7 @@ class _Resolver:
             if waiting:
                 pause = min(pause, waiting[0].poll_interval() or _POLL)
             else:
-                del self._streams[stream]
+                del self.streams[stream]
         return pause
 
     def _settle(self, pending: PendingEvent, pace: Pace) -> None:
@@ -223,6 +223,14 @@ def drain(timeout: float, give_up_after: float | None = None) -> bool:
     resolver.inbox.append(request)
     resolver.wake()
     return request.done.wait(max(timeout, 0))
+
+
+def unsettled() -> list[PendingEvent]:
+    """Each stream's events in order. Any thread may ask, also while the resolver's is blocked in the driver."""
+    resolver = _resolver
+    newer = [item for item in resolver.inbox.copy() if isinstance(item, PendingEvent)]
+    older = [each for waiting in list(resolver.streams.values()) for each in waiting.copy()]
+    return list(dict.fromkeys(older + newer))
 
 
 def waiting_spans() -> int:

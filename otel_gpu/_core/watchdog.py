@@ -129,7 +129,7 @@ def export(
     parent = None
     if span is not None:
         own = span.spec.attributes or {}
-        attributes = attributes | {key: own[key] for key in _COLLECTIVE + _COLLECTIVE_INPUT if key in own}
+        attributes = {key: own[key] for key in _COLLECTIVE + _COLLECTIVE_INPUT if key in own} | attributes
         attributes[names.STALLED_SPAN], since_ns = span.name, max(since_ns, span.start_ns)
         # An unsampled span is never exported, so its stall gets a trace of its own.
         parent = span.handle if span.recording else None

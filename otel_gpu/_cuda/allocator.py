@@ -8,7 +8,7 @@ from types import ModuleType
 
 from otel_gpu._config import settings, state
 from otel_gpu._cuda.devices import Device, devices
-from otel_gpu._cuda.memory import PeakTracker, Reader, Reading, Stats
+from otel_gpu._cuda.memory import PeakTracker, Reader, Reading, Stats, pooled_bytes
 from otel_gpu._cuda.native import NativeTracker, Tracker, checked_helper
 from otel_gpu._native import Helper
 from otel_gpu._native.cache import NativeError
@@ -129,3 +129,10 @@ def read(device: Device) -> Reading | None:
     """None if there are no statistics, or reading them now would mean waiting."""
     with device.lock:
         return None if device.tracker is None or emptying else device.tracker.now()
+
+
+def read_pooled(device: Device) -> int | None:
+    with device.lock:
+        if device.tracker is None or emptying or not hasattr(device.core, _READ):
+            return None
+        return pooled_bytes(unwrapped(getattr(device.core, _READ))(device.index))

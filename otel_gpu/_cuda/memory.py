@@ -30,6 +30,11 @@ def _counters(stats: Stats, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[
                 yield from _counters(value, (*path, key))
 
 
+def pooled_bytes(stats: Stats) -> int | None:
+    """Those reserved for CUDA graphs and other private pools, which are never given back as cache is."""
+    return sum(pool["all"]["current"] for pool in stats[_POOLS].values()) if _POOLS in stats else None
+
+
 def plain_counters(stats: Stats) -> list[tuple[tuple[Any, ...], Stats]]:
     """Those that every device has: a graph's pool comes and goes."""
     return [(path, counter) for path, counter in _counters(stats) if path[0] != _POOLS]

@@ -20,6 +20,8 @@ class Usage:
         self.overlapped = False
         #: Some of its events found no room at the resolver, so its sums would be short.
         self.shed = False
+        #: NCCL is about to give up on what it waits for. The abort lets kernels end that have not done their work.
+        self.timed_out = False
         #: Called once, on the resolver's thread, when the span has ended and its events are settled.
         self.on_settled: Callable[[], None] | None = None
         # Set on the resolver's thread.
@@ -47,7 +49,7 @@ class Usage:
             )
 
     def figures(self, unfinished: bool) -> GpuFigures:
-        unmeasured = "backlog" if self.shed else self.unmeasured
+        unmeasured = "timeout" if self.timed_out else "backlog" if self.shed else self.unmeasured
         memory = None if unfinished or self.shed else self.memory
         if unfinished or unmeasured is not None or self.card is None:
             return GpuFigures(self.card, unmeasured, self.overlapped, memory)

@@ -65,6 +65,7 @@ class _Instruments:
         meter.create_observable_gauge(
             names.MEMORY_RESERVED_GAUGE, [lambda _: _memory(2)], "By", "Held by PyTorch"
         )
+        meter.create_observable_gauge(names.MEMORY_POOLED_GAUGE, [_pooled], "By", "Held for CUDA graphs")
         self.recent_peaks = _RecentPeaks()
         meter.create_observable_gauge(
             names.MEMORY_PEAK_GAUGE, [self.recent_peaks.observe], "By", "Highest recent peak of a span"
@@ -138,6 +139,12 @@ def _memory(which: int) -> Iterator[Observation]:
     for device in list(devices.values()):
         if (figures := allocator.read(device)) is not None:
             yield Observation(figures[which], _card_labels(device.card))
+
+
+def _pooled(options: CallbackOptions) -> Iterator[Observation]:
+    for device in list(devices.values()):
+        if size := allocator.read_pooled(device):
+            yield Observation(size, _card_labels(device.card))
 
 
 def _limits(options: CallbackOptions) -> Iterator[Observation]:

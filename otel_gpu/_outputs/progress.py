@@ -54,7 +54,9 @@ class ProgressMetrics(Output):
         self._step_names: set[str] = set()
 
     def write(self, span: FinishedSpan) -> None:
-        if (counters := self._counters or self._make_instruments()) is None or span.unfinished:
+        if (counters := self._counters or self._make_instruments()) is None:
+            return
+        if span.unfinished or span.gpu.unmeasured == "timeout":  # it was given up, which is no progress
             return
         if (progress := self._progress).pid != os.getpid():
             progress = self._progress = _Progress()
@@ -62,7 +64,7 @@ class ProgressMetrics(Output):
             progress.active_ns = monotonic_ns()
         if span.step is not None:
             self._add_step(span, progress, *counters)
-        elif _is_wait(span):
+        elif _is_wait(span) or names.UNTIMED in (span.attributes or ()):
             progress.sees_waits = True
             progress.waits.append(_Wait(span.start_ns, span.end_ns, span.gpu.stream, _seconds(span)))
 
@@ -128,7 +130,8 @@ def _seconds(wait: FinishedSpan) -> float | None:
     """On a GPU the host does not wait, so its time cannot stand in for a measurement that failed."""
     if wait.gpu.elapsed_ms is not None:
         return wait.gpu.elapsed_ms / 1e3
-    return (wait.end_ns - wait.start_ns) / 1e9 if wait.gpu.unmeasured in (None, "no_device") else None
+    on_host = wait.gpu.unmeasured in (None, "no_device") and names.UNTIMED not in (wait.attributes or ())
+    return (wait.end_ns - wait.start_ns) / 1e9 if on_host else None
 
 
 def _waited(waits: Iterable[_Wait], stream: int | None) -> float | None:

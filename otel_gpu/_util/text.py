@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
 ABSENT = "-"
+
+#: Matches the files of code that is not the program's own.
+LIBRARY_PATH = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python3[.\d]*|otel_gpu)[/\\]|^<frozen")
 
 
 def duration(ms: float | None) -> str:

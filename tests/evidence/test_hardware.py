@@ -114,8 +114,9 @@ cudasim.throttle(1, 0x20)
 gpu.start("cuda:1")
 with otel_gpu.span("slowed", device=1):
     polls()
-cudasim.xid(1, 13, instance=2)
+cudasim.xid(1, 63, instance=2)
 cudasim.xid(1, 43, instance=1)
+cudasim.xid(1, 48, instance=1)
 polls()
 seen["readings"] = readings()
 cudasim.nvml_fail("", GPU_IS_LOST)
@@ -131,11 +132,13 @@ print(json.dumps(seen))
     found = values(result.value["readings"])
     assert {labels["hw.id"] for *_, labels in result.value["readings"]} == {f"MIG-{UUID_1}"}
     assert not {"hw.power", "hw.gpu.utilization"} & {name for name, *_ in found}
-    assert (found["hw.temperature", "Cel"], found["hw.errors", "{error}", "xid_43"]) == (61, 1)
+    assert (found["hw.temperature", "Cel"], found["hw.errors", "{error}", "xid_48"]) == (61, 1)
+    assert ("hw.errors", "{error}", "xid_43") not in found
+    assert one(result.spans, "otel_gpu.kernel_fault")["attributes"]["error.type"] == "xid_43"
     slowed = one(result.spans, "slowed")["attributes"]
     assert (slowed["gpu.throttled"], slowed.get("gpu.utilization")) == ("sw_thermal", None)
     errors = named(result.spans, "otel_gpu.hardware_error")
-    assert [span["attributes"]["error.type"] for span in errors] == ["xid_43", "gpu_lost"]
+    assert [span["attributes"]["error.type"] for span in errors] == ["xid_48", "gpu_lost"]
     assert result.value["flushed"]
     assert "gpu.elapsed_ms" in one(result.spans, "while it hangs")["attributes"]
 

@@ -48,6 +48,8 @@ logging.basicConfig(stream=sys.stdout, level=logging.WARNING, force=True)
 if sys.argv[1] != "untraced":
     otel_gpu.configure()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+if collectives := sys.modules.get("otel_gpu._instrumentation.torch.collectives"):
+    collectives._holds.wrap()  # as the first collective on a side stream does
 USES = []
 use = USES.append
 
@@ -87,6 +89,7 @@ FUNCTIONS = [
         dcp.save,
         dcp.async_save,
     ),
+    *(torch.cuda.Event.record, torch.cuda.Event.wait, torch.cuda.Stream.synchronize, torch.cuda.synchronize),
     *(torch.save, torch.load, safetensors.torch.save_file, load_file, threading.Thread.start, signal.signal),
     *(GenerationMixin.generate, GenerationMixin.prepare_inputs_for_generation, StoppingCriteriaList.__call__),
     *(Pipeline.__call__, SentenceTransformer.encode, type(images).__call__, type(images.vae).decode),

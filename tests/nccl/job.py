@@ -7,6 +7,7 @@ of each GPU, a third of it in forward, and the host runs ahead.
 
     steps=N     run that many steps, not 14
     deep        20 layers and 3 microbatches, for a step of 720 ms with well over a hundred collectives under FSDP
+    compile     run the model through torch.compile, with the back end aot_eager
     clip        clip the gradients
     metrics     all-reduce a number in each step
     item        read a number from the GPU in each step
@@ -18,7 +19,9 @@ These strike in step 5, counted from 0, or with `at_once` in the first:
 
     stuck       sleep on the host
     gil         sleep in C code that keeps the interpreter's lock
+    frozen      the same, and no signal ends it
     gpu_hang    launch a kernel that does not end
+    xid=N       the simulated GPU fails, with that Xid
     mismatch    with `metrics`: all-reduce two numbers, not one
 """
 
@@ -32,6 +35,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests import cudasim
 from tests.support import gpu
 
 WIDTH, BATCH = 12, 6
@@ -56,11 +60,11 @@ class Busy(torch.autograd.Function):
 class Block(nn.Module):
     def __init__(self, forward_ms):
         super().__init__()
-        self.forward_ms = forward_ms
+        self.forward_ms, self.busy = forward_ms, Busy.apply
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH, bias=False), nn.Linear(2 * WIDTH, WIDTH, bias=False)
 
     def forward(self, x):
-        return Busy.apply(self.down(self.up(x)), self.forward_ms)
+        return self.busy(self.down(self.up(x)), self.forward_ms)
 
 
 def batch(rows=BATCH):
@@ -162,7 +166,7 @@ LAYOUTS = {
     "pipeline": Pipeline,
 }
 WORDS = {"steps", "deep", "clip", "metrics", "item", "loader", "slow_gpu", "watchdog"}
-WORDS |= {"at_once", "stuck", "gil", "gpu_hang", "mismatch"}
+WORDS |= {"compile", "frozen", "xid", "at_once", "stuck", "gil", "gpu_hang", "mismatch"}
 
 
 def words_for(rank, arguments):
@@ -183,7 +187,15 @@ def train(layout_name, words, after_step=lambda: None):
     forward_ms = 80 / layers * (1.5 if "slow_gpu" in words else 1)
     layout = LAYOUTS[layout_name](nn.Sequential(*(Block(forward_ms) for _ in range(layers))).cuda())
     optimizer = torch.optim.SGD(layout.model.parameters(), lr=0.01)
+    if "compile" in words:
+        for block in layout.model.modules():
+            if isinstance(block, Block):
+                block.busy = torch.compiler.disable(Busy.apply)
+                block.compile(backend="aot_eager")
     dist.barrier(device_ids=[torch.cuda.current_device()])
+    if "watchdog" in words:  # only now, since ranks can start far apart
+        for group in list(dist.distributed_c10d._world.pg_names):
+            dist.set_timeout(timedelta(seconds=words["watchdog"] or 15), group)
 
     for step in range(words.get("steps", 14)):
         faults = words if step == (0 if "at_once" in words else 5) else {}
@@ -193,6 +205,14 @@ def train(layout_name, words, after_step=lambda: None):
             time.sleep(FOREVER)
         if "gil" in faults:
             ctypes.PyDLL(None).sleep(FOREVER)
+        if "frozen" in faults:
+            mutex = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+        if "xid" in faults:
+            cudasim.xid(device := torch.cuda.current_device(), faults["xid"])
+            cudasim.fail(device)
+            time.sleep(FOREVER)
         if "gpu_hang" in faults:
             gpu.work(FOREVER * 1000)
         for _ in range(microbatches):
@@ -213,8 +233,7 @@ def main(layout_name, *arguments):
     words = words_for(int(os.environ["RANK"]), arguments)
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     gpu.start(device)
-    timeout = timedelta(seconds=words["watchdog"] or 15) if "watchdog" in words else None
-    dist.init_process_group("nccl", timeout=timeout)
+    dist.init_process_group("nccl")
     train(layout_name, words)
     dist.destroy_process_group()
 

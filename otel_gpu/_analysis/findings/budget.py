@@ -99,7 +99,8 @@ class _Account:
         late_rank, late_in = self._worst.get(step.position, (0, {}))
         for category, by_rank in times.items():
             self.totals[category] += sum(by_rank) / len(ranks)
-            if category in _KINDS:
+            # A host that is not timed against its GPU sits out the others in whatever line comes next.
+            if category in _KINDS and (category, self._job.blind) != ("untraced", "untimed"):
                 # What all ranks lose, and what the last one adds unless it has a finding of its own.
                 cost_ms = usual(by_rank)
                 for phase, late_ms in late_in.items():
@@ -161,7 +162,10 @@ class WallTime(Analysis):
     def _budget(self, job: Job, account: _Account) -> Budget:
         name = max(account.loops, key=lambda name: sum(account.loops[name][1]))
         numbers, times = account.loops[name]
-        total = sum(account.totals.values())
+        totals = dict(account.totals)
+        if job.blind:
+            totals["compute"] += totals.pop("communication")
+        total = sum(totals.values())
         per_second = 1000 / fmean(times)
         per_step = {rate: self._values.per_step(job, name, rate) for rate in _RATES}
         return Budget(
@@ -171,7 +175,7 @@ class WallTime(Analysis):
             mean_iteration_ms=round(fmean(times), 6),
             steps_per_second=per_second,
             warm_up_ms=round(account.warm_up_ms, 6),
-            shares={category: ms / total for category, ms in account.totals.items()},
+            shares={category: ms / total for category, ms in totals.items()},
             rates={rate: count * per_second for rate, count in per_step.items() if count} or None,
         )
 

@@ -15,7 +15,7 @@ from otel_gpu._analysis.runs import last_seen
 from otel_gpu._analysis.runs.attempts import Attempt
 from otel_gpu._analysis.runs.causes import Causes
 from otel_gpu._analysis.runs.last_seen import LastSeen
-from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, Key
+from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, Key, Life
 from otel_gpu._analysis.runs.mismatches import Mismatches
 from otel_gpu._analysis.runs.stops import Launch
 from otel_gpu._model import names
@@ -71,7 +71,9 @@ class Endings(Analysis):
         for one in everyone:
             fates["victim" if one.life.is_victim else one.life.fate].append(one)
         # One that said it was stuck, or was waiting, was killed because of that.
-        vanished = [one for one in fates["vanished"] if not (one.report or one.wait)]
+        for one in fates["vanished"]:
+            one.outlasted = any(_outlasted(one.life, other.life) for other in everyone)
+        vanished = [one for one in fates["vanished"] if not (one.report or one.wait or one.outlasted)]
         if crashed := fates["crashed"]:
             # Running out of memory has a finding of its own.
             if others := [one for one in crashed if not one.life.ran_out_of_memory]:
@@ -88,7 +90,7 @@ class Endings(Analysis):
             yield causes.vanished(vanished)
         elif fates["finished"] and causes.victims:
             yield causes.left(fates["finished"])
-        elif stuck := causes.stuck_at_start():
+        elif not any(one.gpu and one.wait for one in everyone) and (stuck := causes.stuck_at_start()):
             yield stuck
         elif hangs := list(self._hangs(everyone, causes)):
             yield from hangs
@@ -122,6 +124,19 @@ class Endings(Analysis):
                 ]
                 yield causes.left(gone) if gone else finding
             self._unknowns += launch.unknowns
+
+
+def _outlasted(life: Life, other: Life) -> bool:
+    """Whether a process was alive until the other timed out. Had it died, their torchrun would have ended both."""
+    if (timeout := other.timeout) is None:
+        return False
+    supervisor = life.text(names.PROCESS_SUPERVISOR)
+    if supervisor and (supervisor, life.process.host) == (
+        other.text(names.PROCESS_SUPERVISOR),
+        other.process.host,
+    ):
+        return True
+    return life.end + life.offset - other.offset > max(timeout.start, timeout.end - HEARTBEAT_NS)
 
 
 def _stall_lines(stalls: list[Stall]) -> Iterator[str]:

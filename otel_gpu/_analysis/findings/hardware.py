@@ -12,6 +12,7 @@ from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.summary import RankRow, Row
 from otel_gpu._model import names
+from otel_gpu._model.xids import PROGRAM_XIDS
 from otel_gpu._util.text import counted
 
 #: A busy card at its power cap is ordinary. That counts only where it makes a rank late.
@@ -41,9 +42,10 @@ class Hardware(Analysis):
             )
 
     def add_status(self, span: Span) -> None:
-        if span.role == names.HARDWARE_ERROR_ROLE:
+        kind = str(span.attributes.get(names.ERROR_TYPE, "an error"))
+        if span.role == names.HARDWARE_ERROR_ROLE and kind not in PROGRAM_XIDS:
             card = span.process.host, span.rank, str(span.attributes.get(names.GPU_DEVICE, "A GPU"))
-            self._errors[card].setdefault(str(span.attributes.get(names.ERROR_TYPE, "an error")), span)
+            self._errors[card].setdefault(kind, span)
 
     def finish(self, run: Run) -> Result:
         return Result([*self._failed(), *self._throttled(run)])
@@ -55,7 +57,7 @@ class Hardware(Analysis):
                 "hardware_error",
                 f"{device}{f' of {host}' * bool(host)}{phrases.on_ranks(ranks)} reported {phrases.listed([*errors])}.",
                 "Read that host's kernel log (`dmesg | grep -i xid`) and look the number up in NVIDIA's Xid "
-                "catalog: some come from the program. If it is the card, resume from a checkpoint without it.",
+                "catalog. If it is the card, resume from a checkpoint without it.",
                 min(errors.values(), key=lambda span: span.start).trace_id,
                 ranks,
             )

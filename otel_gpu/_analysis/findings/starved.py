@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from otel_gpu._analysis import phrases
-from otel_gpu._analysis.model import Process, Span
+from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
+from otel_gpu._analysis.runs.lives import Key
 from otel_gpu._analysis.store import Record, Records, Role
 from otel_gpu._analysis.training.places import CAUSES
 from otel_gpu._model import names
@@ -49,8 +50,9 @@ class _Idle:
 
 class Starved(Analysis):
     def __init__(self) -> None:
-        self._idle: dict[tuple[int | None, Process], dict[int, float]] = defaultdict(dict)  # by span id
-        self._unused: dict[str, _Idle] = defaultdict(_Idle)  # by span name, from NVML
+        self._idle: dict[Key, dict[int, float]] = defaultdict(dict)  # by span id
+        # From NVML, for each call: its start, name, unused time, whole time and trace.
+        self._unused: dict[Key, list[tuple[int, str, float, float, str]]] = defaultdict(list)
 
     def wants(self, attributes: Collection[str]) -> bool:
         return names.GPU_IDLE_MS in attributes or names.GPU_UTILIZATION in attributes
@@ -63,16 +65,24 @@ class Starved(Analysis):
         elif (used := span.amount(names.GPU_UTILIZATION)) is not None and (
             names.STEP in span.attributes or span.gpu_ms >= _NVML_WINDOW_MS
         ):
-            self._unused[span.name].add(span.rank, max(0, 1 - used) * span.gpu_ms, span.gpu_ms, span.trace_id)
+            call = span.start, span.name, max(0, 1 - used) * span.gpu_ms, span.gpu_ms, span.trace_id
+            self._unused[span.rank, span.process].append(call)
 
     def finish(self, run: Run) -> Result:
-        return Result(list(self._measured(run) if self._idle else self._estimated(run)))
+        # While a job connects its ranks and compiles, every GPU waits.
+        warm: dict[Key, int] = defaultdict(int)
+        for job in run.jobs:
+            for rank, track in job.tracks.items():
+                warm.setdefault((track.rank, track.records.process), job.warm_since(rank))
+        return Result(list(self._measured(run, warm) if self._idle else self._estimated(run, warm)))
 
-    def _measured(self, run: Run) -> Iterator[Finding]:
+    def _measured(self, run: Run, warm: dict[Key, int]) -> Iterator[Finding]:
         by_name: dict[str, _Idle] = defaultdict(_Idle)
         wall_ms: dict[int | None, float] = defaultdict(float)
-        for (rank, process), idle in self._idle.items():
-            wall_ms[rank] += _own_idle_times(run.store.processes[rank, process], idle, by_name)
+        for key, idle in self._idle.items():
+            records = run.store.processes[key]
+            later = {one.id: idle[one.id] for one in records.by_start(warm[key]) if one.id in idle}
+            wall_ms[key[0]] += _own_idle_times(records, later, by_name)
         if not by_name or not (total_ms := sum(wall_ms.values())):
             return
         name, worst = max(by_name.items(), key=lambda item: item[1].ms)
@@ -88,10 +98,15 @@ class Starved(Analysis):
             )
             yield Finding("gpu_starved", summary, _ADVICE, worst.example[1], ranks, name, None, share)
 
-    def _estimated(self, run: Run) -> Iterator[Finding]:
-        if not self._unused:
+    def _estimated(self, run: Run, warm: dict[Key, int]) -> Iterator[Finding]:
+        by_name: dict[str, _Idle] = defaultdict(_Idle)
+        for key, calls in self._unused.items():
+            for start, name, ms, of_ms, trace_id in calls:
+                if start >= warm[key]:
+                    by_name[name].add(key[0], ms, of_ms, trace_id)
+        if not by_name:
             return
-        name, unused = max(self._unused.items(), key=lambda item: item[1].ms)
+        name, unused = max(by_name.items(), key=lambda item: item[1].ms)
         if unused.count < _MIN_SAMPLES and unused.of_ms < _NVML_WINDOW_MS * len(unused.ranks):
             return
         idle = unused.ms / unused.of_ms
@@ -112,7 +127,7 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
     labels = records.labels
     parents = {one.id: one.parent for one in records}
     explained: dict[int, float] = defaultdict(float)
-    known: set[int] = set()  # spans whose time has another finding: data, a checkpoint, a wait
+    known: set[int] = set()  # spans whose time has another finding: data, a checkpoint, a collective
     unmeasured: list[tuple[int, Record]] = []  # each with the nearest span above it that has an idle time
     usual_ms = _usual_lengths(records, idle)
     wall_ms = 0.0
@@ -121,7 +136,7 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
         if record.parent in known:
             known.add(record.id)
             continue
-        if label.span_role in CAUSES or label.role == Role.WAIT:
+        if label.span_role in CAUSES or label.role not in (Role.WORK, Role.STEP):
             known.add(record.id)
         elif record.id not in idle and not 0.5 < record.ms / usual_ms.get(record.label, math.inf) < 2:
             continue

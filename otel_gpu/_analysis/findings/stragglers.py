@@ -22,6 +22,10 @@ from otel_gpu._util.text import counted, duration
 _MAP_ROWS = 60
 #: Past so many culprits with one cause, such as all ranks of a host, they share a finding.
 _NAMED_APART = 4
+_BLIND = {
+    "untimed": "the collectives run on a device whose time is not measured, as under ROCm",
+    "hidden": "the GPU waits for most of a group's collectives with no span, as inside a compiled graph",
+}
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,16 @@ class Stragglers(Analysis):
         notes += [run.which(job) + line for job in run.jobs for line in _unassigned(run, job)]
         culprits = {rank for finding in findings for rank in finding.ranks or ()}
         section = Section("ranks", "By rank", [RankMap(_rank_times(run), culprits), Text(notes)])
-        return Result(findings, section, list(self._unknowns(ranks, compared)), json)
+        return Result(findings, section, list(self._unknowns(run, ranks, compared)), json)
 
-    def _unknowns(self, ranks: set[int], compared: set[int]) -> Iterator[str]:
-        if not compared:
+    def _unknowns(self, run: Run, ranks: set[int], compared: set[int]) -> Iterator[str]:
+        if blind := [(job, _BLIND[job.blind]) for job in run.jobs if job.blind]:
+            for job, why in blind:
+                yield (
+                    f"{run.which(job)}Stragglers and the share of communication cannot be told: {why}. "
+                    "Waiting for other ranks counts as compute, or as whatever else it holds up."
+                )
+        elif not compared:
             yield (
                 f"Stragglers cannot be told: that takes {MIN_STEPS} steps in which two ranks have a "
                 "gradient_wait or collective span. `otel-gpu run`, or otel_gpu.step() with "

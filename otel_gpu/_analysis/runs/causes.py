@@ -12,6 +12,7 @@ from otel_gpu._analysis.advice import ADVICE
 from otel_gpu._analysis.results import Finding
 from otel_gpu._analysis.runs.last_seen import EXPORT_LAG_MS, STANDSTILL_MS, LastSeen
 from otel_gpu._model import names
+from otel_gpu._model.xids import PROGRAM_XIDS
 from otel_gpu._util.text import duration
 
 _SERVING = re.compile(r"asyncio[/\\]|gunicorn[/\\]|in (serve_forever|wait_for_termination|accept)\n")
@@ -38,7 +39,11 @@ class Causes:
         for other in [one for one in crashed if one not in alike][:1]:
             summary += f" {self._who([other])} then {_ending(other)}"
         advice = "Mend that error. The trace has its whole stack."
-        if life.ended_by.startswith("SIG"):
+        if life.gpu_fault:
+            advice = "Find the kernel with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer."
+            if life.gpu_fault not in PROGRAM_XIDS:
+                advice = "Resume from a checkpoint without that card."
+        elif life.ended_by.startswith("SIG"):
             advice = (
                 "Native code ended it. Read the end of its output, and check what that line passes to it."
             )
@@ -168,6 +173,9 @@ def _signature(one: LastSeen) -> tuple[str, str, str]:
 def _ending(one: LastSeen, when: str = "") -> str:
     """Such as `crashed in step 3, at train.py:88: KeyError: 'loss'.`"""
     life, at = one.life, f", at {one.line}" * bool(one.line)
+    if life.gpu_fault:  # its host had run ahead, so its line says nothing
+        cause = "a faulty kernel" if life.gpu_fault in PROGRAM_XIDS else "an error of its GPU"
+        return f"was aborted{when}, for {cause} ({life.gpu_fault})."
     if life.ended_by.startswith("SIG"):
         return f"died of {life.ended_by}{when}{at}."
     # The message of a worker's error holds that worker's traceback, and ends with the original.

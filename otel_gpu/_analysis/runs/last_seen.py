@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import PureWindowsPath
 from statistics import median
 
 from otel_gpu._analysis import stacks
@@ -51,6 +52,12 @@ class LastSeen:
     #: Whether its last wait has followed the one before it in the past.
     waits_as_usual: bool = False
     wait: Wait | None = None
+    #: Where its GPU stands, if that is known: one of names.GPU_WAITING, GPU_WORKING and GPU_BEHIND.
+    gpu: str = ""
+    #: A collective that it has queued and not finished, although its GPU is in no wait's span.
+    queued: Wait | None = None
+    #: It recorded no end, but was still there when the others timed out.
+    outlasted: bool = False
     inside: str = ""  # the innermost span that it never left
     report: Span | None = None  # of a stall that did not end, or of SIGTERM
     failure: Span | None = None  # an error after which it did nothing more
@@ -58,7 +65,11 @@ class LastSeen:
     @property
     def alive(self) -> bool:
         """Whether it was there to say where it stood."""
-        return bool(self.report or self.inside) or self.life.fate in ("running", "terminated", "crashed")
+        return bool(self.report or self.inside or self.outlasted) or self.life.fate in (
+            "running",
+            "terminated",
+            "crashed",
+        )
 
     @property
     def terminated(self) -> bool:
@@ -96,11 +107,15 @@ class LastSeen:
 
     @property
     def line(self) -> str:
+        if self.report and self.gpu == names.GPU_WAITING and self.wait:  # its host may have gone on
+            issued_at = PureWindowsPath(str(self.report.attributes.get(names.ISSUED_AT, ""))).name
+            if issued_at:
+                return issued_at
         return stacks.line(self.stack)
 
 
 def find(life: Life, failure: Span | None) -> LastSeen:
-    records, reports = life.records, life.reports
+    records, reports, timeout = life.records, life.reports, life.timeout
     seen = LastSeen(life.rank or 0, life)
     step_ends: list[int] = []
     unfinished: list[Record] = []
@@ -150,7 +165,10 @@ def find(life: Life, failure: Span | None) -> LastSeen:
             seen.waits_as_usual = any((one.name, one.group) == (label.name, label.group) for one in following)
         if record.state == State.OPEN:
             seen.inside, seen.trace_id = label.name, record.trace_id
-    _read_reports(seen, reports, stalled, progress_end)
+    if timeout:
+        seen.report, seen.end, seen.last_step, failure = timeout, timeout.end, None, None
+    else:
+        _read_reports(seen, reports, stalled, progress_end)
     if life.record:
         _read_record(seen, life.record)
     if seen.report:
@@ -173,7 +191,7 @@ def _read_reports(seen: LastSeen, reports: Sequence[Span], stalled: set[int], pr
         if progress_end > report.end:
             continue
         if report.is_stall:
-            own = names.LAST_STEP in report.attributes
+            own = names.LAST_STEP in report.attributes or names.STALL_GPU in report.attributes
             # An unsampled span is never exported, so whether it ended is unknown.
             ended = not own and hash(report.parent) not in stalled
             went_on = (
@@ -202,11 +220,18 @@ def _locate(seen: LastSeen, report: Span) -> None:
     name = str(report.attributes.get(names.STALLED_SPAN, ""))
     seen.inside = name or seen.inside
     label, number = label_of(report), report.amount(names.SEQUENCE)
-    in_collective = (
-        label.role == Role.WAIT or _COLLECTIVE.match(name) or stacks.in_collective(stacks.of(report))
+    label = label._replace(
+        name=label.operation if label.operation not in ("", "wait") else name or "a collective"
     )
-    if in_collective and not seen.wait:
-        label = label._replace(
-            name=label.operation if label.operation not in ("", "wait") else name or "a collective"
-        )
-        seen.wait = Wait(label, None if number is None else int(number), report.start, report.trace_id)
+    wait = Wait(label, None if number is None else int(number), report.start, report.trace_id)
+    state = report.attributes.get(names.STALL_GPU)
+    if state == names.GPU_WAITING:
+        seen.gpu, seen.wait = names.GPU_WAITING, wait
+        if wait.sequence and not label.pairwise:  # an abort may have let it and later ones end
+            seen.passed[label.group] = min(seen.passed.get(label.group, 0), wait.sequence - 1)
+    elif state in (names.GPU_WORKING, names.GPU_BEHIND):
+        # The waits that its host has queued since are unfinished too, but its GPU never got to them.
+        seen.gpu, seen.wait = str(state), None
+        seen.queued = wait if label.group and number is None else None
+    elif label.role == Role.WAIT or _COLLECTIVE.match(name) or stacks.in_collective(stacks.of(report)):
+        seen.wait = seen.wait or wait

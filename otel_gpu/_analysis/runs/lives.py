@@ -18,6 +18,8 @@ Fate = Literal["running", "finished", "crashed", "terminated", "vanished", "unkn
 Key = tuple[int | None, Process]
 HEARTBEAT_NS = 10 * 10**9
 _REPORTS = 20
+#: How long NCCL's watchdog may take to end a process, after a timeout or an error.
+_ABORT_NS = 600 * 10**9
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Life:
     record: Span | None = None  # the latest
     records: Records | None = None  # its calls
     reports: list[Span] = field(default_factory=list)  # the latest ones of stalls and of SIGTERM
+    gpu_error: Span | None = None  # the latest
     alive: bool | None = None  # known only on its own host
     offset: int = 0  # from its clock to that of the ranks that it trained with
     fate: Fate = "unknown"
@@ -85,10 +88,25 @@ class Life:
         return self.ended_by == "SIGABRT" and self.text(names.NATIVE_THREAD) == "True"
 
     @property
+    def gpu_fault(self) -> str:
+        """The error of its own GPU for which it was aborted."""
+        error = self.gpu_error
+        recent = error is not None and self.was_aborted and self.end - error.end < _ABORT_NS
+        return str(error.attributes.get(names.ERROR_TYPE, "")) if error and recent else ""
+
+    @property
+    def timeout(self) -> Span | None:
+        """Its report of a collective that timed out. The abort lets kernels end, so later progress is none."""
+        found = [one for one in self.reports if one.attributes.get(names.TIMED_OUT) is True]
+        found = [one for one in found if self.fate != "finished" and self.end - one.end < _ABORT_NS]
+        # The Flight Recorder's answer comes in a second report, with the same start.
+        return min(found, key=lambda one: (one.start // 10**8, -one.end), default=None)
+
+    @property
     def is_victim(self) -> bool:
         """Whether it died of what another rank did."""
-        followed = self.was_aborted or stacks.PEER_ERROR.search(self.error[1]) is not None
-        return self.fate == "crashed" and self.world_size > 1 and followed
+        followed = self.was_aborted or self.timeout or stacks.PEER_ERROR.search(self.error[1])
+        return self.fate == "crashed" and self.world_size > 1 and bool(followed) and not self.gpu_fault
 
     @property
     def ran_out_of_memory(self) -> bool:
@@ -124,12 +142,19 @@ class Lives:
         self._recorded: dict[object, Life] = {}
         self._faults: dict[str, Span] = {}  # by lineage
         self._reports: dict[Key, list[Span]] = defaultdict(list)
+        self._gpu_errors: dict[Key, Span] = {}
 
     def add_status(self, span: Span) -> None:
         lineage = str(span.attributes.get(names.PROCESS_LINEAGE, ""))
         if span.role in (names.STALL_ROLE, names.STOPPED_ROLE):
             reports = self._reports[span.rank, span.process]
             reports[:] = sorted([*reports, span], key=lambda report: report.end)[-_REPORTS:]
+        elif span.role == names.HARDWARE_ERROR_ROLE:
+            if (
+                span.attributes.get(names.ERROR_TYPE) != "xid_45"
+            ):  # it follows a process's end, and causes none
+                known = self._gpu_errors.get((span.rank, span.process), span)
+                self._gpu_errors[span.rank, span.process] = max(known, span, key=lambda one: one.end)
         elif span.role == names.PROCESS_ROLE and names.NATIVE_THREAD in span.attributes:
             self._faults[lineage] = span
         elif span.role == names.PROCESS_ROLE:
@@ -148,7 +173,7 @@ class Lives:
         by_pid: dict[tuple[str, str], list[Life]] = defaultdict(list)
         for life in found:
             by_pid[life.process.host, life.process.pid].append(life)
-        for key in dict.fromkeys([*store.processes, *self._reports]):
+        for key in dict.fromkeys([*store.processes, *self._reports, *self._gpu_errors]):
             (rank, process), records = key, store.processes.get(key)
             same = by_pid[process.host, process.pid]
             own = [one for one in same if process in one.aliases] or [
@@ -161,6 +186,7 @@ class Lives:
             life = (own or found)[-1]
             life.aliases.add(process)
             life.rank = rank if life.rank is None else life.rank
+            life.gpu_error = self._gpu_errors.get(key, life.gpu_error)
             life.reports += self._reports.get(key, ())
             for report in life.reports:
                 life.start, life.end = min(life.start, report.start), max(life.end, report.end)

@@ -17,6 +17,7 @@ from otel_gpu._util.text import counted, duration
 
 _MAX_RANKS = 2**20
 _MIN_WAIT_MS = 2000
+_TAKE_STACK = "Take that rank's stack while it hangs, with `py-spy dump --pid PID`."
 
 
 class Launch:
@@ -29,6 +30,11 @@ class Launch:
         self.unknowns: list[str] = []
         #: The ranks that wait, by the collective.
         self._waits: dict[tuple[object, ...], list[LastSeen]] = defaultdict(list)
+        # Where no rank is seen to wait in a group, its waits have no spans, and an unfinished collective is one.
+        seen_in = {one.wait.label.group for one in ranks.values() if one.wait and one.gpu}
+        for one in ranks.values():
+            if one.queued and one.queued.label.group not in seen_in:
+                one.wait = one.queued
         numbered = {
             one.wait.label.group: one.wait
             for one in ranks.values()
@@ -65,7 +71,7 @@ class Launch:
         gone = [one for one in known if not one.alive]
         # Only a stall that the job found by itself would have been reported by every living rank.
         unasked = not ended and all(
-            one.report and names.LAST_STEP not in one.report.attributes for one in long
+            one.report and names.LAST_STEP not in one.report.attributes and not one.gpu for one in long
         )
         if gone and (ended or (long and not unasked)):
             yield self._silent(gone, starts[gone[0].rank])
@@ -118,22 +124,16 @@ class Launch:
     ) -> Iterator[Finding]:
         alike: dict[tuple[str, str], list[LastSeen]] = defaultdict(list)
         for one in culprits:
-            alike[one.line, one.inside].append(one)
-        for same in alike.values():
+            alike[_whereabouts(one, starts[one.rank][0])].append(one)
+        for (place, advice), same in alike.items():
             first, waiters = same[0], starts[same[0].rank]
             ranks = [one.rank for one in same]
-            place = _place(first) or "sending nothing, so stuck outside any span, or dead"
-            yield self._finding(
-                "hang",
-                f"{phrases.ranks(ranks).capitalize()} never {_joined(waiters)}{self._chained(waiters)}. "
-                f"{'They are' if ranks[1:] else 'It is'} {place}.",
-                "Look at what that line waits for: a file, a lock, a loader's worker or a kernel. The trace has "
-                "the whole stack."
-                if first.line
-                else "Take that rank's stack while it hangs, with `py-spy dump --pid PID`.",
-                ranks,
-                waiters,
-            )
+            subject = "They are" if ranks[1:] else "It is"
+            if on_gpu := _is_on_gpu(first):
+                subject = "Their GPUs are" if ranks[1:] else "Its GPU is"
+            summary = f"{phrases.ranks(ranks).capitalize()} never {_joined(waiters)}{self._chained(waiters)}."
+            found = self._finding("hang", f"{summary} {subject} {place}.", advice, ranks, waiters)
+            yield dataclasses.replace(found, span=first.inside) if on_gpu else found
 
     def _deadlock(self) -> Finding | None:
         """Every rank waits, in different collectives. Those that left the common path are to blame."""
@@ -198,7 +198,9 @@ class Launch:
     def _key_of(self, rank: int) -> tuple[object, ...] | None:
         if (one := self._ranks.get(rank)) is None or (wait := one.wait) is None:
             return None
-        return wait.label.group or wait.label.name, wait.label.group_ranks, wait.sequence, wait.label.peer
+        label = wait.label  # each pair of ranks counts its sends apart
+        pair = None if label.peer is None else (label.peer, wait.sequence and rank)
+        return label.group or label.name, label.group_ranks, wait.sequence, pair
 
     def _nobody_missing(self, waiters: list[LastSeen], unseen: list[int]) -> Finding:
         waiters = self._waits[self._key_of(max(waiters, key=lambda one: one.waited_ms).rank) or ()]
@@ -210,6 +212,11 @@ class Launch:
         advice = (
             "Check that they pass tensors of one size and type, and then the network, with NCCL_DEBUG=INFO."
         )
+        if any(one.wait is one.queued for one in waiters):
+            summary += ", which all have queued. Whether each GPU has reached it cannot be told."
+            return self._finding(
+                "hang", summary, f"Look for a kernel that does not end. {advice}", None, waiters
+            )
         return self._finding(
             "hang", summary + ", although no rank is missing from it.", advice, None, waiters
         )
@@ -340,6 +347,8 @@ def _joined(waiters: list[LastSeen]) -> str:
     waited = _have_waited(waiters)
     if wait.failed:
         waited = f"failed after {duration(max(one.waited_ms for one in waiters))}"
+    if waiters[0].gpu == names.GPU_WAITING and waiters[0].line:
+        waited += f" at {waiters[0].line}"
     if wait.label.peer is not None:
         return (
             f"answered {_name(waiters).removesuffix(f' with rank {wait.label.peer}')}, where {who} {waited}"
@@ -349,6 +358,30 @@ def _joined(waiters: list[LastSeen]) -> str:
 
 def _at(one: LastSeen) -> str:
     return f", at {one.line}" if one.line else ""
+
+
+def _is_on_gpu(one: LastSeen) -> bool:
+    """Whether its GPU's work has stood still for long. At SIGTERM a healthy GPU is at work too."""
+    long = one.report is not None and (one.report.is_stall or one.report.host_ms >= STANDSTILL_MS)
+    return long and one.gpu in (names.GPU_WORKING, names.GPU_BEHIND)
+
+
+def _whereabouts(one: LastSeen, waiter: LastSeen) -> tuple[str, str]:
+    """Where a rank that never came is, and what to do about it."""
+    if _is_on_gpu(one):
+        place = f"stuck in the work of {one.inside}"
+        if one.gpu == names.GPU_BEHIND:
+            place = f"stuck in work that was queued just before {one.inside}, which therefore never ended"
+        return place, "Find the kernel that does not end, with CUDA_LAUNCH_BLOCKING=1. Then try another GPU."
+    stale = one.life.end + one.life.offset < _wait(waiter).start + waiter.life.offset
+    if stale and (one.outlasted or one.life.fate == "running") and not one.report:
+        return "alive but sending nothing, as when C code holds the GIL", _TAKE_STACK
+    if not one.line:
+        return _place(one) or "sending nothing, so stuck outside any span, or dead", _TAKE_STACK
+    return _place(one), (
+        "Look at what that line waits for: a file, a lock, a loader's worker or a kernel. The trace has "
+        "the whole stack."
+    )
 
 
 def _place(one: LastSeen) -> str:

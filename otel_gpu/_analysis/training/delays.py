@@ -66,7 +66,7 @@ class Delays:
         #: How much of that a rank that holds nobody up works.
         self.work_ms = 0.0
         previous: tuple[Step, dict[int, dict[_Group, _Charge]]] | None = None
-        for step in job.steps() if len(job.tracks) > 1 else ():
+        for step in job.steps() if len(job.tracks) > 1 and not job.blind else ():
             self.wall_ms += 0 if step.warm_up else step.ms
             # A rank that exports only its steps has an unknown wait, not a short one.
             step = step._replace(iterations={r: one for r, one in step.iterations.items() if one.has_waits})
@@ -102,7 +102,8 @@ class Delays:
             # The members of a group run the same code, so they are the better ones to compare with.
             group = max(by_group, key=lambda key: by_group[key].ms * (1 if key else 0.8))
             charge = by_group[group]
-            if charge.ms <= floor:
+            delay_ms = max(one.ms for one in by_group.values())  # other groups may have sat out a part
+            if delay_ms <= floor:
                 continue
             spare = _by_phase(step.iterations[rank].spare, self._places)
             excess = {}
@@ -111,7 +112,7 @@ class Delays:
                     usual_work[group, phase] = usual([work[peer].get(phase, 0) for peer in charge.members])
                 if (extra := ms - max(usual_work[group, phase], spare.get(phase, 0))) > floor:
                     excess[phase] = extra
-            shares = _share_out(charge.ms, excess)
+            shares = _share_out(delay_ms, excess)
             for phase, ms in shares.items():
                 series = self.series[step.name, phase][rank]
                 series.positions.append(step.position)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import heapq
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,6 +24,10 @@ class Placed:
     start: float  # milliseconds from the clock's origin
     end: float
     on_side_stream: bool
+
+
+def is_beside(label: Label, main_stream: tuple[str, str]) -> bool:
+    return label.stream != main_stream and label.stream[0] == main_stream[0]
 
 
 class GpuClock:
@@ -50,7 +53,7 @@ class GpuClock:
             if math.isnan(gpu_ms):
                 start = max(start, self._queued_until)
             else:
-                side = label.stream != self._stream and label.stream[0] == self._stream[0]
+                side = is_beside(label, self._stream)
                 waits = label.role == Role.WAIT
                 if math.isnan(queue_ms):
                     start = max(start, self._queued_until, end - gpu_ms if waits else start)
@@ -72,27 +75,3 @@ class GpuClock:
             self._queued_until = span.end
         elif math.isnan(span.record.gpu_ms):
             span.end = self._queued_until
-
-
-def trim_side_waits(placed: Sequence[Placed], only_seen: bool) -> int:
-    """Cuts each wait on a side stream down to the part in which it can have held the main stream.
-
-    That part begins after the last span boundary that the main stream passed. The hold is seen if the main
-    stream starts a span as the wait ends. Returns how many were seen.
-    """
-    main = [span for span in placed if not span.on_side_stream]
-    starts = sorted(span.start for span in main)
-    boundaries = sorted([*starts, *(span.end for span in main)])
-    waits = [span for span in placed if span.on_side_stream and span.label.role == Role.WAIT]
-    seen, held_from = 0, math.inf
-    for wait in sorted(waits, key=lambda wait: -wait.end):
-        margin = min(TOLERANCE_MS, (wait.end - wait.start) / 4)
-        passed = bisect_left(boundaries, wait.end - margin)
-        at_boundary = passed < len(boundaries) and boundaries[passed] < wait.end + margin
-        seen += bisect_left(starts, wait.end - margin) < bisect_left(starts, wait.end + margin)
-        # One that held the main stream may have been queued behind this one.
-        if only_seen and not at_boundary and abs(held_from - wait.end) > margin:
-            wait.start = wait.end
-        else:
-            wait.start = held_from = max(wait.start, boundaries[passed - 1]) if passed else wait.start
-    return seen

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from otel_gpu._analysis.store import Record, Records, Role, State
-from otel_gpu._analysis.training.gpu_clock import GpuClock, Placed, trim_side_waits
+from otel_gpu._analysis.training.gpu_clock import GpuClock, Placed
 from otel_gpu._analysis.training.places import Places
 from otel_gpu._analysis.training.sweep import Iteration, Sweep, Waits
 from otel_gpu._model import names
@@ -32,8 +32,7 @@ def tracks_of(records: Records, places: Places) -> Iterator[Track]:
             else:
                 steps[label.run_id].append(index)
                 end = step.end
-    waits = Waits(records)
-    return (Track(records, places, run_id, indices, nested, waits) for run_id, indices in steps.items())
+    return (Track(records, places, run_id, indices, nested) for run_id, indices in steps.items())
 
 
 class Track:
@@ -46,12 +45,14 @@ class Track:
         run_id: str,
         steps: Sequence[int],
         nested: set[bytes],
-        waits: Waits,
     ) -> None:
         self.records, self.places, self.rank, self.run_id = records, places, records.rank, run_id
         self._steps = steps  # positions in `records`
         self._nested = nested  # the traces of steps inside other steps
-        self._waits = waits
+        self._stream = self._main_stream()
+        ends = [step.end for step in self.steps() if not step.state] or [0]
+        self._waits = Waits(records, self._stream, len(ends), range(ends[:2][-1], ends[-1]))
+        self.blind = self._waits.blind
         self._packed: list[bytes | None] = []
         #: Whether steps have spans in them, which they lack outside OTEL_GPU_RANKS.
         self.detailed = False
@@ -73,20 +74,11 @@ class Track:
     def name(self, step: Record) -> str:
         return self.records.labels[step.label].name
 
-    def shows_holds(self) -> bool:
-        """Whether its spans are fine enough to show when a collective on a side stream holds the main one."""
-        if not self._waits.on_other_streams:
-            return False
-        seen = sum(trim_side_waits(placed, False) for _, _, placed in self._placed())
-        return seen >= self._waits.on_other_streams / 4
-
-    def measure(self, holds_are_shown: bool) -> None:
+    def measure(self) -> None:
         previous: Iteration | None = None
         sweep = Sweep(self.places, self._waits)
         end = 0.0
         for index, (step, whole, placed) in enumerate(self._placed()):
-            if self._waits.on_other_streams:
-                trim_side_waits(placed, holds_are_shown)
             own = next(span for span in placed if span.record is step)
             start = end if whole else min(span.start for span in placed)
             end = max(own.end, start)
@@ -97,13 +89,16 @@ class Track:
             previous = current
         self._packed.append(previous and marshal.dumps(tuple(previous)))
 
-    def _placed(self) -> Iterator[tuple[Record, bool, list[Placed]]]:
+    def _main_stream(self) -> tuple[str, str]:
         labels = self.records.labels
         streams = Counter(labels[step.label].stream for step in self.steps() if not math.isnan(step.gpu_ms))
         streams = streams or Counter(
             labels[one.label].stream for one in self.records if not math.isnan(one.gpu_ms)
         )
-        clock = GpuClock(self.step(0).start, max(streams, key=streams.__getitem__, default=("", "")))
+        return max(streams, key=streams.__getitem__, default=("", ""))
+
+    def _placed(self) -> Iterator[tuple[Record, bool, list[Placed]]]:
+        labels, clock = self.records.labels, GpuClock(self.step(0).start, self._stream)
         records = self.records.by_start(self.step(0).start - _EARLIEST_FETCH_NS)
         upcoming = next(records, None)
         for step, since in zip(self.steps(), self._since(), strict=True):

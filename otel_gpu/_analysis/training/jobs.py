@@ -39,9 +39,10 @@ class Job:
     def __init__(self, tracks: Sequence[Track]) -> None:
         self.tracks = {track.rank or 0: track for track in sorted(tracks, key=lambda one: one.rank or 0)}
         self.places, self.run_id = tracks[0].places, tracks[0].run_id
-        holds_are_shown = any(track.shows_holds() for track in tracks[:64])
         for track in tracks:
-            track.measure(holds_are_shown)
+            track.measure()
+        #: Why the time that its ranks wait for each other is not known, if it is not.
+        self.blind = next(filter(None, (track.blind for track in tracks)), None) if tracks[1:] else None
         self.sampled = any(track.sampled for track in tracks)
         #: The ranks that say what their steps consist of, which those outside OTEL_GPU_RANKS do not.
         self.detailed = {rank for rank, track in self.tracks.items() if track.detailed} or set(self.tracks)
@@ -65,6 +66,12 @@ class Job:
         if known is None:
             return None
         return Step(position, known[0].name(known[1]), known[1], iterations, position in self._warm_up)
+
+    def warm_since(self, rank: int) -> int:
+        """When its warm-up ended, on its own clock. With too few steps to tell, there is none."""
+        track, indices = self.tracks[rank], self._indices[rank]
+        last = max((indices[at] for at in self._warm_up if at < len(indices)), default=0)
+        return track.step(max(last, 0)).end if len(track) >= MIN_STEPS else 0
 
     def _line_up(self) -> dict[int, Sequence[int]]:
         if len(self.tracks) == 1:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from otel_gpu._analysis.store import Records, Role
-from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS, Placed
+from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS, Placed, is_beside
 from otel_gpu._analysis.training.places import Places
 from otel_gpu._model import names
 
@@ -40,26 +40,47 @@ class Iteration(NamedTuple):
 class Waits:
     """What all of a process's waits say about each."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, main_stream: tuple[str, str], steps: int, steady: range) -> None:
+        """`steady` is the time without the start, and without the end, whose last waits may be lost."""
         #: By the label of a wait for a peer: its time when the peer was there first.
         self.shortest: dict[int, float] = {}
-        #: The groups for which the main stream's waits have spans of their own.
-        self.waited_groups: set[str] = set()
-        self.on_other_streams = 0
+        #: Set if waits are not seen: their device is not timed, or a stream sits them out with no span.
+        self.blind: Literal["untimed", "hidden"] | None = None
+        awaited: set[tuple[str, int]] = set()
+        backward_passes: set[int] = set()  # `gradient_wait` stands for all collectives in its parent
+        beside: list[tuple[str, int, int]] = []
+        unnumbered = 0
         for record in map(records.__getitem__, records.notable):
-            if (label := records.labels[record.label]).role == Role.WAIT:
-                self.on_other_streams += bool(label.stream[1])
-                if label.pairwise:
+            label = records.labels[record.label]
+            if label.untimed:
+                self.blind = "untimed"
+            if label.pairwise:
+                if label.role == Role.WAIT:
                     self.shortest[record.label] = min(record.ms, self.shortest.get(record.label, math.inf))
-                elif label.operation == "wait":
-                    self.waited_groups.add(label.group)
+            elif label.role == Role.LAUNCH or (label.role == Role.WAIT and is_beside(label, main_stream)):
+                if (
+                    label.stream[0]
+                    and label.operation != "wait"
+                    and record.number >= 0
+                    and record.start in steady
+                ):
+                    beside.append((label.group, record.number, record.parent))
+            elif label.role == Role.WAIT:
+                awaited.add((label.group, record.number))
+                unnumbered += label.operation == "wait" and record.number < 0
+                if label.name == names.GRADIENT_WAIT_SPAN:
+                    backward_passes.add(record.parent)
+        counts = Counter((one[0], one[:2] in awaited) for one in beside if one[2] not in backward_passes)
+        # One in each step may be a metric, for which only the host waits.
+        if any(counts[group, False] > max(counts[group, True], steps) + unnumbered for group, _ in counts):
+            self.blind = self.blind or "hidden"
 
 
 class Sweep:
     """Gives each moment of an iteration to one place: a wait if any is open, or else the innermost span."""
 
     def __init__(self, places: Places, waits: Waits) -> None:
-        self._places, self._shortest, self._waited = places, waits.shortest, waits.waited_groups
+        self._places, self._shortest = places, waits.shortest
         # The work since the last exchange with other ranks: where to note it as spare, its place and time.
         self._stretch: list[tuple[dict[int, float], int, float]] = []
 
@@ -136,8 +157,7 @@ class Sweep:
                 place = self._places.under(place, label.name, label.span_role, label.role in _WAITS)
             by_id[record.id] = place
             where.append(place)
-            beside = span.on_side_stream and (label.role != Role.WAIT or label.group in self._waited)
-            if not beside and label.role != Role.FOLDED:
+            if not span.on_side_stream and label.role != Role.FOLDED:
                 opens = span.start if span.start > start else start
                 closes = span.end if span.end < end else end
                 if opens < closes:

@@ -118,21 +118,22 @@ class Sensors:
             ecc(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
         )
 
-    def listen(self) -> None:
-        """Has the driver keep Xids from now on, where it can."""
+    def listen(self) -> bool:
+        """Has the driver keep Xids from now on, and says whether it can."""
         nvml = self._nvml
         try:
             events = nvml.nvmlEventSetCreate()
             nvml.nvmlDeviceRegisterEvents(self._card, nvml.nvmlEventTypeXidCriticalError, events)
         except nvml.NVMLError:
-            return
+            return False
         self._events = events
+        return True
 
-    def xids(self) -> Iterator[int]:
-        """Those since the last call, but for other MIG instances'."""
-        for _ in range(0 if self._events is None else _MAX_EVENTS_AT_ONCE):
+    def xids(self, wait_ms: int) -> Iterator[int]:
+        """Those since the last call, but for other MIG instances'. It waits for the first."""
+        for turn in range(0 if self._events is None else _MAX_EVENTS_AT_ONCE):
             try:
-                event = self._nvml.nvmlEventSetWait_v2(self._events, 0)
+                event = self._nvml.nvmlEventSetWait_v2(self._events, 0 if turn else wait_ms)
             except self._nvml.NVMLError:  # as a rule, the timeout
                 return
             if self._instance_id is None or event.gpuInstanceId in (_WHOLE_CARD, self._instance_id):

@@ -44,6 +44,8 @@ class Hardware(Instrumentation, Output):
         """Nobody waits for a thread that may be hanging in NVML."""
         task, self._task, self._asked = self._task, None, None
         stopping = [] if task is None else task.stop()
+        for health in self._watched():
+            health.listener.stop()
         return [] if devices else stopping
 
     def uninstall(self) -> None:

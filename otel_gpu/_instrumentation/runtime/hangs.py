@@ -1,27 +1,33 @@
 """Says where a training job stands when its steps stop coming, and when it is terminated.
 
 A hang is usually caused by a rank that is in no collective, and often in no span, so each rank speaks for itself.
+Under NCCL that must happen before the group's timeout, at which the watchdog aborts the process.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 import sys
 import threading
 from collections import deque
+from typing import NamedTuple
 
 from opentelemetry.util.types import AttributeValue
 
-from otel_gpu._compat import flight_recorder
-from otel_gpu._core import active, components, outputs, ranks, watchdog
+from otel_gpu._compat import flight_recorder, process_groups
+from otel_gpu._core import active, components, lifecycle, outputs, ranks, watchdog
 from otel_gpu._core.active import ActiveSpan
+from otel_gpu._cuda.devices import devices
 from otel_gpu._instrumentation.base import EVERY_ENTRY, Instrumentation
+from otel_gpu._instrumentation.runtime import standing
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
+from otel_gpu._training import launch
 from otel_gpu._util import threads
 from otel_gpu._util.background import call_within
-from otel_gpu._util.clock import monotonic_ns
+from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import logger
 from otel_gpu._util.patching import Patches
 from otel_gpu._util.text import plain
@@ -33,7 +39,19 @@ _MAX_REPORTS = 5  # for one stall, each after twice as long as the last
 _STANDSTILL_S = 2.0
 #: A job that evaluates makes no steps, but is not stuck.
 _PROGRESS = (names.FORWARD_ROLE, names.DATA_ROLE)
-_RECORDER_TIMEOUT = 2.0
+#: Seconds to wait for the driver, the Flight Recorder or the exporters.
+_ANSWER_S = 1.0
+#: Shares of NCCL's timeout: after which a collective is overdue, and between two looks at a quiet process.
+_OVERDUE, _LOOK_EVERY = 1 / 3, 0.1
+#: It counts as timed out this long before the timeout, in seconds and as a share, so that the report can leave.
+_MARGIN_S, _MARGIN = 2.0, 0.05
+
+
+class _Place(NamedTuple):
+    span: ActiveSpan | None
+    attributes: dict[str, AttributeValue]
+    #: When the host queued what has not ended, where the GPU or the Flight Recorder tells.
+    queued_ns: int | None
 
 
 class Hangs(Instrumentation, outputs.Output):
@@ -43,6 +61,7 @@ class Hangs(Instrumentation, outputs.Output):
 
     def install(self, patches: Patches) -> None:
         self._forget()
+        patches.append(watchdog.checks, self._check)
 
     def _forget(self) -> None:
         self._intervals: deque[int] = deque(maxlen=32)
@@ -51,6 +70,9 @@ class Hangs(Instrumentation, outputs.Output):
         self._thread = threading.main_thread().ident
         self._reports = 0
         self._terminated = False
+        self._next_look_ns = 0
+        #: What was last found of a collective: nothing, that it is overdue (1), or timed out (2).
+        self._urgency = 0
 
     def after_fork(self) -> None:
         self._forget()
@@ -65,15 +87,14 @@ class Hangs(Instrumentation, outputs.Output):
             return
         if span.step is not None:
             if (last := self._last_step) is None and self.patches is not None:
-                if self._check not in watchdog.checks:  # only now, so that a service pays nothing
-                    self.patches.append(watchdog.checks, self._check)
+                if self._note_thread not in active.observers:  # only now, so that a service pays nothing
                     self.patches.append(active.observers, self._note_thread)
                 watchdog.start()
             self._intervals.append(span.end_ns - (span.start_ns if last is None else last.end_ns))
             self._last_step, self._terminated = span._replace(exported=None), False
         elif span.role not in _PROGRESS:
             return
-        self._progress_ns, self._reports = monotonic_ns(), 0
+        self._progress_ns, self._reports, self._urgency = monotonic_ns(), 0, 0
 
     def _note_thread(self, span: ActiveSpan) -> None:
         if span.step is not None:
@@ -83,33 +104,75 @@ class Hangs(Instrumentation, outputs.Output):
         return (monotonic_ns() - self._progress_ns) / 1e9
 
     def _check(self) -> None:
-        if self._last_step is None or self._reports >= _MAX_REPORTS:
-            return
-        usual_s = statistics.median(self._intervals.copy()) / 1e9
-        if self._quiet_s() < max(MIN_STALL_S, _USUAL_STEPS * usual_s) * 2**self._reports:
-            return
-        stack, rank = watchdog.stack_of(self._thread), ranks.current()
-        interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-        if not stack or (interactive and not active.open_spans()):  # the training is over
-            self._reports = _MAX_REPORTS
-            return
-        self._reports += 1
-        span = _innermost()
-        logger.warning(
-            "otel_gpu: no step%s has ended for %.0f s; one usually takes %.3g s. It is %s.\n%s",
-            "" if rank is None else f" of rank {rank.rank}",
-            self._quiet_s(),
-            usual_s,
-            "outside any span" if span is None else f"in span '{plain(span.name)}'",
-            stack.rstrip(),
+        quiet_s = self._quiet_s()
+        usual_s = statistics.median(self._intervals.copy()) / 1e9 if self._last_step else math.inf
+        if (
+            self._reports < _MAX_REPORTS
+            and quiet_s >= max(MIN_STALL_S, _USUAL_STEPS * usual_s) * 2**self._reports
+        ):
+            interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+            if not watchdog.stack_of(self._thread) or (interactive and not active.open_spans()):
+                self._reports = _MAX_REPORTS  # the training is over
+            else:
+                why = f"no step has ended for {quiet_s:.0f} s; one usually takes {usual_s:.3g} s"
+                self._report(why, self._locate(ask_recorder=True))
+        elif (
+            quiet_s >= _STANDSTILL_S
+            and monotonic_ns() >= self._next_look_ns
+            and launch.own_group() is not None
+        ):
+            timeouts = process_groups.nccl_timeouts()
+            if timeouts and quiet_s >= min(_OVERDUE * min(timeouts.values()), 3 * usual_s):
+                self._check_timeout(timeouts)
+
+    def _check_timeout(self, timeouts: dict[str, float]) -> None:
+        place, now, shortest = self._locate(ask_recorder=True), monotonic_ns(), min(timeouts.values())
+        self._next_look_ns = now + int(_LOOK_EVERY * shortest * 1e9)
+        group = place.attributes.get(names.GROUP)
+        timeout = shortest if group is None else timeouts.get(str(group), math.inf)
+        age_s = 0 if place.queued_ns is None else (now - place.queued_ns) / 1e9
+        limits = (
+            _OVERDUE * timeout,
+            max(_OVERDUE * timeout, min(timeout - _MARGIN_S, timeout * (1 - _MARGIN))),
         )
-        self._export(names.STALL_SPAN, {}, ask_driver=True)
+        for limit in limits:
+            if age_s < limit < math.inf:
+                self._next_look_ns = min(self._next_look_ns, now + int((limit - age_s) * 1e9))
+        before, self._urgency = self._urgency, sum(age_s >= limit for limit in limits)
+        if self._urgency > max(before, bool(self._reports)):
+            if self._urgency == len(limits):
+                place.attributes[names.TIMED_OUT] = True
+                for span, _ in active.in_flight():
+                    span.gpu.timed_out = True
+            what = place.attributes.get(names.OPERATION, "GPU work")
+            self._report(
+                f"{what} has not ended after {age_s:.0f} s, and NCCL's timeout is {timeout:.0f} s", place
+            )
+
+    def _report(self, why: str, place: _Place) -> None:
+        self._reports += 1
+        self._export(names.STALL_SPAN, place)
+        rank, state = ranks.current(), place.attributes.get(names.STALL_GPU)
+        where = "before" if state == names.GPU_BEHIND else "in"
+        logger.warning(
+            "otel_gpu: %s%s. %s %s.\n%s",
+            "" if rank is None else f"on rank {rank.rank}, ",
+            why,
+            "Its GPU is" if state else "It is",
+            "outside any span" if place.span is None else f"{where} span '{plain(place.span.name)}'",
+            watchdog.stack_of(self._thread).rstrip(),
+        )
+        lifecycle.deliver(_ANSWER_S)
+        # Only now, since this recorder can hang in the driver.
+        if not _is_in_collective(place) and (pending := _ask_recorder(ask_driver=True)):
+            self._export(names.STALL_SPAN, _with_pending(place, pending))
+            lifecycle.deliver(_ANSWER_S)
 
     def wrap_up(self) -> None:
         """A program that goes on to its end was not stuck."""
         if self._reports and not self._terminated and not hasattr(sys, "last_value"):
             self._reports = 0
-            self._export(names.STOPPED_SPAN, {names.STOPPED_BY: "exit"}, ask_driver=False)
+            self._export(names.STOPPED_SPAN, _Place(_innermost(), {names.STOPPED_BY: "exit"}, None))
 
     def terminating(self) -> None:
         rank, trains = ranks.current(), self._last_step is not None
@@ -117,19 +180,48 @@ class Hangs(Instrumentation, outputs.Output):
         is_rank = rank is not None and rank.world_size != 1 and (trains or not components.is_fork)
         if is_rank or (trains and self._quiet_s() >= _STANDSTILL_S):
             self._terminated = True
-            self._export(names.STOPPED_SPAN, {names.STOPPED_BY: "SIGTERM"}, ask_driver=False)
+            place = self._locate(ask_recorder=self._quiet_s() >= _STANDSTILL_S)
+            place.attributes[names.STOPPED_BY] = "SIGTERM"
+            self._export(names.STOPPED_SPAN, place)
 
-    def _export(self, name: str, attributes: dict[str, AttributeValue], *, ask_driver: bool) -> None:
-        if self._last_step is not None and self._last_step.step is not None:
-            attributes[names.LAST_STEP] = self._last_step.step
-        span, stack = _innermost(), watchdog.stack_of(self._thread)
-        stuck = self._quiet_s() >= _STANDSTILL_S or name == names.STALL_SPAN
-        if stuck and (span is None or names.GROUP not in (span.spec.attributes or {})):
-            ask = functools.partial(flight_recorder.oldest_pending, ask_driver=ask_driver)
-            if pending := call_within(_RECORDER_TIMEOUT, "flight_recorder", ask):
-                attributes |= {names.OPERATION: pending.operation, names.GROUP: pending.group}
-                attributes[names.GROUP_RANKS] = ",".join(map(str, pending.ranks))
-        watchdog.export(name, self._progress_ns, span, stack, attributes)
+    def _locate(self, *, ask_recorder: bool) -> _Place:
+        """Where the GPU stands or, if it has caught up, the host."""
+        place = _Place(_innermost(), {}, None)
+        find = functools.partial(standing.find, (self._last_step and self._last_step.gpu.stream) or 0)
+        if devices and (found := call_within(_ANSWER_S, "standing", find)):
+            place = _Place(found.span, {names.STALL_GPU: found.state}, found.queued_ns)
+            if found.last_step is not None:
+                place.attributes[names.LAST_STEP] = found.last_step
+            if (collective := found.collective) is not None:
+                place.attributes.update(collective.attributes)
+                place.attributes.pop(names.ASYNC, None)
+                if collective.line:
+                    place.attributes[names.ISSUED_AT] = collective.line
+        if ask_recorder and not _is_in_collective(place) and (pending := _ask_recorder(ask_driver=False)):
+            return _with_pending(place, pending)
+        return place
+
+    def _export(self, name: str, place: _Place) -> None:
+        step = self._last_step and self._last_step.step
+        known: dict[str, AttributeValue] = {} if step is None else {names.LAST_STEP: step}
+        stack = watchdog.stack_of(self._thread)
+        watchdog.export(name, self._progress_ns, place.span, stack, known | place.attributes)
+
+
+def _is_in_collective(place: _Place) -> bool:
+    own = place.span.spec.attributes if place.span else None
+    return names.GROUP in place.attributes or names.GROUP in (own or ())
+
+
+def _ask_recorder(*, ask_driver: bool) -> flight_recorder.Pending | None:
+    ask = functools.partial(flight_recorder.oldest_pending, ask_driver=ask_driver)
+    return call_within(2 * _ANSWER_S, "flight_recorder", ask)
+
+
+def _with_pending(place: _Place, pending: flight_recorder.Pending) -> _Place:
+    named: dict[str, AttributeValue] = {names.OPERATION: pending.operation, names.GROUP: pending.group}
+    named[names.GROUP_RANKS] = ",".join(map(str, pending.ranks))
+    return _Place(place.span, place.attributes | named, pending.created_ns - time_ns() + monotonic_ns())
 
 
 def _innermost() -> ActiveSpan | None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry.util.types import AttributeValue
-
 from otel_gpu._compat import torch_names
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
@@ -20,6 +18,7 @@ from otel_gpu._instrumentation.base import (
 )
 from otel_gpu._instrumentation.torch import common, scalars
 from otel_gpu._instrumentation.torch.autosteps import finder
+from otel_gpu._instrumentation.torch.issued import Communication, Issued, calling_line
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
 from otel_gpu._model import names, values
 from otel_gpu._training import steps
@@ -34,15 +33,17 @@ if TYPE_CHECKING:
 class _Backward(ActiveSpan):
     """Its `gradient_wait` runs from the last gradient to the end, which is where DDP waits."""
 
-    _wait: ActiveSpan | None = None
+    wait: Communication | None = None
+    #: The program's, for the collectives that autograd's thread issues.
+    line = ""
     _queued = False
 
     def __init__(self) -> None:
         spec = Spec(None, context=common.choose_parent(), role=names.BACKWARD_ROLE)
         super().__init__(spec, names.BACKWARD_SPAN)
         self._hooks: list[RemovableHandle] = []
-        #: The group and sequence number of the last collective in it that has had no wait: DDP's last bucket.
-        self.last_collective: dict[str, AttributeValue] = {}
+        #: The last collective in it that has had no wait: DDP's last bucket.
+        self.last_collective: Issued | None = None
 
     def run(self, roots: list[Tensor], original: Function, args: Args, kwargs: Kwargs) -> object:
         if self.entry is None:
@@ -61,6 +62,7 @@ class _Backward(ActiveSpan):
     def _watch(self, roots: list[Tensor]) -> None:
         try:
             if (group := torch_names.process_group()) is not None and group.size() > 1:
+                self.line = calling_line()
                 # Queued first, our callback runs before those in which DDP and FSDP wait.
                 for root in roots:
                     if root.grad_fn is not None:
@@ -77,12 +79,12 @@ class _Backward(ActiveSpan):
         try:
             segment = self.gpu.segment
             stream = segment and segment.timed and segment.timed.stream
-            spec = Spec(
-                None, self.last_collective, context=self.as_parent(), stream=stream, role=names.WAIT_ROLE
-            )
-            self._wait = ActiveSpan(spec, names.GRADIENT_WAIT_SPAN)
+            identity = self.last_collective.identity if self.last_collective else None
+            spec = Spec(None, identity, context=self.as_parent(), stream=stream, role=names.WAIT_ROLE)
+            self.wait = Communication(spec, names.GRADIENT_WAIT_SPAN)
+            self.wait.collective = self.last_collective
             if active.is_wanted(spec):
-                self._wait.open(make_current=False)  # it ends on the caller's thread
+                self.wait.open(make_current=False)  # it ends on the caller's thread
         except Exception:
             own_failure()
 
@@ -91,20 +93,37 @@ class _Backward(ActiveSpan):
             common.backward_passes.remove(self)
         for hook in self._hooks:
             hook.remove()
-        if self._wait is not None:
-            self._wait.leave()
+        if self.wait is not None:
+            self.wait.leave()
 
 
-def note_started(identity: dict[str, AttributeValue]) -> None:
-    for span in common.backward_passes[-1:]:
-        if isinstance(span, _Backward) and torch_names.in_backward():
-            span.last_collective = identity
+def _running() -> _Backward | None:
+    """The backward pass for which this thread works."""
+    latest = common.backward_passes[-1:]
+    return latest[0] if latest and isinstance(latest[0], _Backward) and torch_names.in_backward() else None
 
 
-def note_waited(identity: dict[str, AttributeValue]) -> None:
-    for span in common.backward_passes[-1:]:
-        if isinstance(span, _Backward) and span.last_collective is identity:
-            span.last_collective = {}
+def line() -> str:
+    return span.line if (span := _running()) else ""
+
+
+def note_started(collective: Issued) -> None:
+    if span := _running():
+        span.last_collective = collective
+
+
+def note_waited(collective: Issued) -> None:
+    if (span := _running()) and span.last_collective is collective:
+        span.last_collective = None
+
+
+def cover(collective: Issued) -> bool:
+    """If `gradient_wait` is open, makes it the wait for this collective, and says so."""
+    if (span := _running()) is None or span.wait is None or span.wait.entry is None:
+        return False
+    span.wait.collective = collective
+    span.wait.handle.set_attributes(collective.identity)
+    return True
 
 
 def _around(original: Function, args: Args, kwargs: Kwargs) -> object:

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from opentelemetry.util.types import AttributeValue
 
@@ -29,6 +29,8 @@ from otel_gpu._instrumentation.base import (
 from otel_gpu._instrumentation.torch import backward, groups
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.folding import CollectiveSpan
+from otel_gpu._instrumentation.torch.holds import Holds
+from otel_gpu._instrumentation.torch.issued import Issued, calling_line
 from otel_gpu._model import names
 from otel_gpu._training import steps
 from otel_gpu._util.interrupts import reraise_interrupt
@@ -58,16 +60,7 @@ _METHODS = (
     *("allreduce", "allreduce_coalesced", "allgather", "all_gather_single", "alltoall", "alltoall_base"),
     *("all_to_all_single", "reduce_scatter", "reduce_scatter_single"),
 )
-_IDENTITY = (names.GROUP, names.GROUP_RANKS, names.SEQUENCE, names.PEER)
 _MAX_UNWAITED = 4096
-
-
-class _Started(NamedTuple):
-    """What the wait for a collective needs to know of it."""
-
-    identity: dict[str, AttributeValue]
-    folded: bool | None
-    is_receive: bool = False
 
 
 class _Thread(threading.local):
@@ -76,14 +69,13 @@ class _Thread(threading.local):
     #: The span that a group's first hook has opened, for its second to end.
     issuing: CollectiveSpan | None = None
     #: Gathers the collectives that start, for a caller that is about to get their `Work`.
-    started: list[_Started] | None = None
+    started: list[Issued] | None = None
 
 
 _thread = _Thread()
-# Neither holds a `Work` or a tensor, which would keep the collective's memory.
-_by_work: weakref.WeakKeyDictionary[object, _Started] = weakref.WeakKeyDictionary()
-_by_address: OrderedDict[int, _Started] = OrderedDict()
-_UNKNOWN = _Started({}, None)
+_by_work: weakref.WeakKeyDictionary[object, Issued] = weakref.WeakKeyDictionary()
+_by_address: OrderedDict[int, Issued] = OrderedDict()
+_holds = Holds(Patches())
 
 
 # The groups' hooks
@@ -98,19 +90,20 @@ def _on_issuing(collective: groups.Collective) -> None:
     if (span := _thread.wrapped) is not None:
         if names.GROUP not in span.attributes:
             span.attributes.update(collective.identity)
+            _locate(span.collective, collective.on_device)
         return
     attributes = {names.OPERATION: collective.operation, **collective.identity, **collective.payload}
     if collective.is_async:
         attributes[names.ASYNC] = True
-    if is_receive := collective.operation == "recv":
+    if collective.operation == "recv":
         finder.before_receive()
     span = _thread.issuing = CollectiveSpan(collective.operation, attributes)
     try:
         if active.is_wanted(span.spec):
             span.open(make_current=False)
-        started = _Started(collective.identity, span.folded, is_receive)
+        _locate(started := span.collective, collective.on_device)
         if collective.is_async and names.PEER not in collective.identity:
-            backward.note_started(collective.identity)
+            backward.note_started(started)
         if _thread.started is not None:
             _thread.started.append(started)
         elif collective.is_async:
@@ -124,9 +117,16 @@ def _on_issued() -> None:
     if (span := _thread.issuing) is not None:
         span.leave()
         _thread.issuing = None
+        _holds.note(span)
 
 
-def _remember(results: list[Tensor], started: _Started) -> None:
+def _locate(issued: Issued, on_device: bool) -> None:
+    """By the time that it is found stuck, the host has gone on."""
+    if on_device:
+        issued.on_device, issued.line = True, calling_line() or backward.line()
+
+
+def _remember(results: list[Tensor], started: Issued) -> None:
     for tensor in results:
         if address := _address(tensor):
             _by_address.pop(address, None)
@@ -153,15 +153,20 @@ hooks = groups.Groups(_on_issuing, _on_issued)
 def _run(span: CollectiveSpan, original: Function, args: Args, kwargs: Kwargs) -> object:
     try:
         _thread.wrapped = span
-        return run_in(span, original, args, kwargs)
+        result = run_in(span, original, args, kwargs)
     finally:
         _thread.wrapped = None
+    try:
+        _holds.note(span)
+    except Exception:
+        own_failure()
+    return result
 
 
 def _around_function(
     operation: str, payload: tuple[int, str] | None, original: Function, args: Args, kwargs: Kwargs
 ) -> object:
-    if _thread.wrapped is not None:
+    if _thread.wrapped is not None or (hooks.complete and process_groups.is_coalescing()):
         return original(*args, **kwargs)
     attributes: dict[str, AttributeValue] = {names.OPERATION: operation}
     try:
@@ -180,9 +185,8 @@ def _around_function(
     def call() -> object:
         result = original(*args, **kwargs)
         if isinstance(result, sys.modules["torch"].distributed.Work):
-            identity = {key: attributes[key] for key in _IDENTITY if key in attributes}
-            attributes[names.ASYNC], _by_work[result] = True, _Started(identity, span.folded)
-            backward.note_started(identity)  # a communication hook starts DDP's buckets this way
+            attributes[names.ASYNC], _by_work[result] = True, span.collective
+            backward.note_started(span.collective)  # a communication hook starts DDP's buckets this way
         elif type(result) is int and result >= 0:  # a receive gives the sender
             attributes[names.PEER] = result
         return result
@@ -194,7 +198,7 @@ def _around_start(original: Function, args: Args, kwargs: Kwargs) -> object:
     """Ties the `Work` that a call gives, or each of a batch's, to the collective that it stands for."""
     if _thread.wrapped is not None:
         return original(*args, **kwargs)
-    outer, started = _thread.started, list[_Started]()
+    outer, started = _thread.started, list[Issued]()
     try:
         _thread.started = started
         result = original(*args, **kwargs)
@@ -208,23 +212,22 @@ def _around_start(original: Function, args: Args, kwargs: Kwargs) -> object:
         outer.extend(started)
     works = result if isinstance(result, list) else [] if result is None else [result]
     if len(works) != len(started):  # NCCL gives one for a whole batch, which its receives hold up
-        started = sorted(started, key=lambda each: not each.is_receive)[:1] * len(works)
+        started = sorted(started, key=lambda each: each.attributes[names.OPERATION] != "recv")[:1] * len(
+            works
+        )
     _by_work.update(zip(works, started, strict=False))
     return result
 
 
-def _wait(started: _Started, original: Function, args: Args, kwargs: Kwargs) -> object:
-    backward.note_waited(started.identity)
-    attributes = {names.OPERATION: "wait", **started.identity}
-    return _run(
-        CollectiveSpan(names.COLLECTIVE_WAIT_SPAN, attributes, started.folded), original, args, kwargs
-    )
+def _wait(started: Issued, original: Function, args: Args, kwargs: Kwargs) -> object:
+    backward.note_waited(started)
+    return _run(CollectiveSpan.wait_for(started), original, args, kwargs)
 
 
 def _around_work_wait(original: Function, args: Args, kwargs: Kwargs) -> object:
     if _thread.wrapped is not None:
         return original(*args, **kwargs)
-    return _wait(_by_work.get(args[0], _UNKNOWN), original, args, kwargs)
+    return _wait(_by_work.get(args[0]) or Issued({}), original, args, kwargs)
 
 
 def _around_tensor_wait(original: Function, args: Args, kwargs: Kwargs) -> object:
@@ -233,7 +236,7 @@ def _around_tensor_wait(original: Function, args: Args, kwargs: Kwargs) -> objec
     addresses = [address for each in tensors if (address := _address(each))]  # type: ignore[arg-type]
     found = [started for address in addresses if (started := _by_address.pop(address, None))]
     if not hooks.complete and addresses:
-        found = [_UNKNOWN]
+        found = [Issued({})]
     if not found or _thread.wrapped is not None:  # a tensor is often waited for again
         return original(*args, **kwargs)
     return _wait(found[0], original, args, kwargs)
@@ -275,6 +278,8 @@ class Collectives(Instrumentation):
     entries = (INSTRUMENT, RUN)
 
     def install(self, patches: Patches) -> None:
+        global _holds
+        _holds = Holds(patches)
         patches.append(steps.after_opening, _mark_if_untraced)
         when_imported(patches, "torch", functools.partial(_wrap, patches))
 

@@ -12,10 +12,10 @@ from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._config import state
 from otel_gpu._core import past
-from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.policy import Policy
 from otel_gpu._core.spec import Spec
 from otel_gpu._instrumentation.torch import common
+from otel_gpu._instrumentation.torch.issued import Communication, Issued
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan, GpuFigures
 from otel_gpu._training import steps
@@ -34,11 +34,12 @@ class _Fold:
     host_ns: int = 0
     gpu_ms: float | None = 0.0
     payload_bytes: int | None = 0
+    unmeasured: str | None = None
 
     def add(self, span: FinishedSpan, payload_bytes: object) -> None:
         self.count += 1
         self.host_ns += span.end_ns - span.start_ns
-        gpu_ms = span.gpu.elapsed_ms
+        gpu_ms, self.unmeasured = span.gpu.elapsed_ms, self.unmeasured or span.gpu.unmeasured
         self.gpu_ms = None if gpu_ms is None or self.gpu_ms is None else self.gpu_ms + gpu_ms
         if self.payload_bytes is not None:
             self.payload_bytes = (
@@ -51,9 +52,7 @@ class _Fold:
         attributes.pop(names.DTYPE, None)
         if self.payload_bytes is not None:
             attributes[names.PAYLOAD_BYTES] = self.payload_bytes
-        gpu = GpuFigures(
-            first.gpu.card, first.gpu.unmeasured, elapsed_ms=self.gpu_ms, stream=first.gpu.stream
-        )
+        gpu = GpuFigures(first.gpu.card, self.unmeasured, elapsed_ms=self.gpu_ms, stream=first.gpu.stream)
         past.export(first._replace(end_ns=first.start_ns + self.host_ns, gpu=gpu), self.parent, attributes)
 
 
@@ -84,23 +83,39 @@ class _StepFolds:
 _by_step: weakref.WeakKeyDictionary[steps.Step, _StepFolds] = weakref.WeakKeyDictionary()
 
 
-class CollectiveSpan(ActiveSpan):
+class CollectiveSpan(Communication):
     """One that is folded is still timed and watched for stalls. If it fails or hangs, it goes by itself."""
 
     _folds: _StepFolds | None = None
     _shown = True
+    #: The one that it was timed on.
+    stream: object = None
 
-    def __init__(self, name: str, attributes: dict[str, AttributeValue], folded: bool | None = None) -> None:
-        """A wait gives `folded` as its collective had it, so that the two stay together."""
-        role = names.WAIT_ROLE if name == names.COLLECTIVE_WAIT_SPAN else names.COLLECTIVE_ROLE
+    def __init__(
+        self, name: str, attributes: dict[str, AttributeValue], awaited: Issued | None = None
+    ) -> None:
+        role = names.COLLECTIVE_ROLE if awaited is None else names.WAIT_ROLE
         super().__init__(Spec(name, context=common.choose_parent(), role=role), name)
         #: It can be added to until the span ends.
         self.attributes = self.spec.attributes = attributes
-        self.folded = folded
+        self.collective: Issued = awaited or Issued(attributes)
+        #: A wait is folded if its collective was, so that the two stay together.
+        self.folded = self.collective.folded
+
+    @classmethod
+    def wait_for(cls, awaited: Issued) -> CollectiveSpan:
+        return cls(names.COLLECTIVE_WAIT_SPAN, {names.OPERATION: "wait", **awaited.identity}, awaited)
+
+    def open(self, *, make_current: bool = True) -> bool:
+        if (opened := super().open(make_current=make_current)) and (segment := self.gpu.segment):
+            self.stream = segment.timed and segment.timed.stream
+        return opened
 
     def start_span(self, tracer: trace.Tracer, parent: Context) -> trace.Span:
         self._folds = self._find_folds()
         self.folded = self._folds is not None
+        if self.role == names.COLLECTIVE_ROLE:
+            self.collective.folded = self.folded
         if not self.folded:
             return super().start_span(tracer, parent)
         self._shown, self.muted, self.policy = not self.muted, True, _FOLDED
@@ -123,9 +138,12 @@ class CollectiveSpan(ActiveSpan):
         return folds if self.folded or folds.count > MAX_COLLECTIVES else None
 
     def on_finished(self, finished: FinishedSpan) -> None:
+        if self.collective.on_device and finished.gpu.unmeasured == "no_device":
+            self.attributes[names.UNTIMED] = True
+        hangs = self.unfinished or finished.gpu.unmeasured == "timeout"
         if self._folds is None:
             self.span.set_attributes(self.attributes)
         elif self.failed or (
-            self._shown and (self.unfinished or not self._folds.add(finished, self._above, self.attributes))
+            self._shown and (hangs or not self._folds.add(finished, self._above, self.attributes))
         ):
             past.export(finished, self._above, self.attributes, failure=self.failure)

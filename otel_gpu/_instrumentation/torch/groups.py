@@ -45,6 +45,7 @@ class Collective(NamedTuple):
     identity: dict[str, AttributeValue]
     payload: dict[str, AttributeValue]
     is_async: bool
+    on_device: bool
     results: list[Tensor]
 
 
@@ -92,6 +93,11 @@ class _Group:
             return {}
         return {names.GROUP: str(group.group_name), names.GROUP_RANKS: format_ranks(self._ranks)}
 
+    @cached_property
+    def _is_nccl(self) -> bool:
+        backends = process_groups.backends(group) if (group := self._group()) is not None else ()
+        return any(process_groups.is_nccl(backend) for _, backend in backends)
+
     def before(self, args: PreHookArgs) -> None:
         try:
             kind = args.name.name
@@ -115,10 +121,15 @@ class _Group:
             identity[names.SEQUENCE] = sequence = self._counts.get(counter, 0) + 1
             self._issuing[args.op_id] = counter, sequence
         payload = () if operation == "barrier" else outputs if operation in ("recv", "scatter") else inputs
-        # On the CPU a blocking call only starts here too, and its caller waits afterwards.
-        on_cpu = all(tensor.is_cpu for tensor in (inputs or outputs)[:1])
+        tensors = () if operation == "barrier" else inputs or outputs
+        # gloo takes CUDA tensors too, and holds the host for them.
+        on_device = self._is_nccl
+        if tensors and not tensors[0].is_cuda:
+            on_device = not tensors[0].is_cpu
+        # On the host a blocking call only starts here too, and its caller waits afterwards.
+        is_async = args.async_op or not on_device
         return Collective(
-            operation, identity, describe_payload(payload), args.async_op or on_cpu, outputs or inputs
+            operation, identity, describe_payload(payload), is_async, on_device, outputs or inputs
         )
 
     def after(self, args: PostHookArgs) -> None:
