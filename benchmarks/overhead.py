@@ -13,6 +13,7 @@ import platform
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -23,9 +24,11 @@ from benchmarks import contenders as who
 from benchmarks.contenders import CONTENDERS, NONE, OURS, PEERS, PLAIN, UNCHANGED, VARIANTS
 from benchmarks.uncertainty import interval
 from tests import cudasim
+from tests.support import nccl
 from tests.support.receiver import Receiver
 
 SPANS = 10_000  # enough for a round to hold its share of collections, and of the background threads' work
+RANKS = 2
 PEERS_HOME = Path(sys.prefix, "peers")
 
 
@@ -40,13 +43,14 @@ class Counting(Receiver):
 
 
 class Contender:
-    def __init__(self, name):
+    def __init__(self, name, **variables):
         self.receiver = Counting()
         env = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")}
         env |= cudasim.environment() | {
             "OTEL_EXPORTER_OTLP_ENDPOINT": self.receiver.http(),
             "no_proxy": "127.0.0.1",
         }
+        env |= variables
         if name in PEERS:
             env["PYTHONPATH"] = str(PEERS_HOME / PEERS[name])
         run = ["-m", "otel_gpu", "run"] * (name == UNCHANGED)
@@ -56,7 +60,13 @@ class Contender:
         )
 
     def ask(self, *request):
+        self.send(*request)
+        return self.answer()
+
+    def send(self, *request):
         print(json.dumps(request), file=self.process.stdin, flush=True)
+
+    def answer(self):
         return json.loads(self.process.stdout.readline())
 
     def delivered(self, *request):
@@ -67,6 +77,30 @@ class Contender:
     def close(self):
         self.process.communicate()
         self.receiver.close()
+
+
+class Job:
+    """A contender with a process for each rank. The slowest one answers."""
+
+    def __init__(self, name, layout, folder):
+        shared = {"WORLD_SIZE": str(RANKS), "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        self.ranks = [Contender(name, RANK=str(n), LOCAL_RANK=str(n), **shared) for n in range(RANKS)]
+        self._each("join_group", layout, Path(folder, f"store-{layout}-{name == NONE}").as_uri())
+
+    def _each(self, *request):
+        for rank in self.ranks:
+            rank.send(*request)
+        return [rank.answer() for rank in self.ranks]
+
+    def ask(self, *request):
+        return max(self._each(*request))
+
+    def close(self):
+        for rank in self.ranks:  # a group ends only when all its ranks leave
+            rank.process.stdin.close()
+            rank.process.stdin = None
+        for rank in self.ranks:
+            rank.close()
 
 
 class Benchmark:
@@ -160,6 +194,22 @@ class Benchmark:
         self._slowdown("Transformer step under `otel-gpu run`", 1.02, pairs, UNCHANGED)
         self.all.pop(UNCHANGED).close()  # left idle, it would report a stall
 
+    def nccl(self):
+        if nccl.most_ranks() < RANKS:
+            print(f"The steps on NCCL are left out: they need {RANKS} GPUs.\n")
+            return
+        alone = self.all
+        for layout in ("DDP", "FSDP2"):
+            with tempfile.TemporaryDirectory() as folder:
+                self.all = {name: Job(name, layout, folder) for name in (NONE, UNCHANGED)}
+                try:
+                    pairs = self._steps([NONE, UNCHANGED], self.rounds * 4)
+                finally:
+                    jobs, self.all = self.all, alone
+                    for job in jobs.values():
+                        job.close()
+            self._slowdown(f"{layout} step on NCCL under `otel-gpu run`", 1.02, pairs, UNCHANGED)
+
     def pauses(self):
         answers = {name: self.all[name].ask("pauses", 10) for name in (NONE, PLAIN, OURS)}
         rows = [[name, *(f"{gap * 1e3:.2f} ms" for gap in gaps)] for name, gaps in answers.items()]
@@ -219,7 +269,7 @@ def table(header, rows):
 
 
 def main():
-    parts = ["cost", "pipelined", "training", "unchanged", "pauses", "off", "idle", "open", "million"]
+    parts = ["cost", "pipelined", "training", "unchanged", "nccl", "pauses", "off", "idle", "open", "million"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

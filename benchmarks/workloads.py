@@ -42,8 +42,16 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def _layers():
+    return [
+        torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True, device="cuda") for _ in range(16)
+    ]
+
+
 class Workloads:
     def __init__(self, contender):
+        if "RANK" in os.environ:
+            torch.cuda.set_device(int(os.environ["RANK"]))
         gpu.start()
         self.trace, self.flush = (CONTENDERS | VARIANTS | {UNCHANGED: no_code_change})[contender]()
 
@@ -89,10 +97,7 @@ class Workloads:
     @functools.cached_property
     def _training_step(self):
         """Twenty spans: the step, forward, sixteen layers, backward and the optimizer."""
-        make = functools.partial(
-            torch.nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True, device="cuda"
-        )
-        layers = [make() for _ in range(16)]
+        layers = _layers()
         optimizer = torch.optim.SGD([p for layer in layers for p in layer.parameters()], lr=1e-4)
         inputs = torch.randn(32, 256, 768, device="cuda")
         run_layer = self.trace(lambda layer, x: layer(x))
@@ -114,6 +119,31 @@ class Workloads:
 
     def training(self, times):
         return self._timed(self._training_step, times)
+
+    def join_group(self, layout, store):
+        """Makes the transformer one rank's part of a DDP or FSDP2 job on NCCL."""
+        from torch.distributed.fsdp import fully_shard
+
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        torch.distributed.init_process_group("nccl", store, rank=rank, world_size=size)
+        layers = _layers()
+        model = torch.nn.Sequential(*layers)
+        if layout == "DDP":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            for module in (*layers, model):
+                fully_shard(module)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        inputs = torch.randn(32, 256, 768, device="cuda")
+
+        def step():
+            with sdpa_kernel(SDPBackend.MATH):
+                (loss := model(inputs).mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+
+        self._training_step = step
 
     def pauses(self, seconds):
         """A caller that runs small operators, and a span each millisecond. For each span: the longest gap."""
@@ -216,3 +246,5 @@ if __name__ == "__main__":
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         print(json.dumps(getattr(workloads, name)(*arguments)), flush=True)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -20,7 +20,7 @@ from otel_gpu._config import settings
 from otel_gpu._util.text import plain
 from otel_gpu._version import __version__
 
-#: In the order in which they are shown, each with the process that runs it.
+#: In the order in which they are shown, each with the process or the job that runs it.
 CHECKS = {
     "gpu_time": "first",
     "kernel_time": "first",
@@ -35,7 +35,9 @@ CHECKS = {
     "graph_capture": "last",
     "no_other_context": "last",
     "nvml_card": "last",
-    "straggler": "ranks",
+    "straggler": "ddp",
+    "straggler_fsdp2": "fsdp2",
+    "hang": "hang",
     "span_cost": "first",
 }
 _MAX_RANKS = 4
@@ -49,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK", "0") != "0":
         return 0  # under torchrun, a host's first process checks all of its cards
     if sys.stderr.isatty():
-        print("Checking, which takes up to a minute...", file=sys.stderr, flush=True)
+        print("Checking, which takes about two minutes...", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(prefix="otel-gpu-verify-") as folder:
         machine, outcomes = _check(Path(folder))
     record = _record(machine, outcomes)
@@ -66,12 +68,15 @@ def _check(folder: Path) -> tuple[dict[str, Any], dict[str, Outcome]]:
         return machine, dict.fromkeys(CHECKS, skipped("there is no GPU, so there is nothing to check"))
     more, troubles["last"] = processes.on_one_card("last", folder, {settings.NATIVE.name: "false"})
     found |= more
-    if len(devices) < 2:
-        found["straggler"] = skipped("it needs two GPUs")
-    elif SIMULATED in devices or machine["nccl"] is None:
-        found["straggler"] = skipped("NCCL does not run here")
-    else:
-        found["straggler"] = processes.straggler(min(len(devices), _MAX_RANKS), "nccl", folder)
+    for name in CHECKS:
+        if CHECKS[name] in troubles:
+            continue
+        if len(devices) < 2:
+            found[name] = skipped("it needs two GPUs")
+        elif machine["nccl"] is None:
+            found[name] = skipped("NCCL does not run here")
+        else:
+            found[name] = processes.straggler(min(len(devices), _MAX_RANKS), "nccl", folder, CHECKS[name])
     return machine, {
         name: Outcome(*found[name]) if name in found else Outcome("fail", reason=troubles[part])
         for name, part in CHECKS.items()

@@ -8,7 +8,7 @@ from otel_gpu._cli._checks import processes
 from otel_gpu._cli.verify import CHECKS
 from tests.support.programs import ROOT
 
-NOT_SIMULATED = {"kernel_time", "straggler"}
+NOT_SIMULATED = {"kernel_time"}
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def test_each_check_fails_when_the_library_is_wrong(programs, helper):
 
 
 def test_the_planted_straggler_is_named_and_a_wrong_name_fails(tmp_path, monkeypatch):
-    """Over gloo. NCCL needs GPUs, on which the whole command runs it."""
+    """Over gloo. The whole command runs it over NCCL."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

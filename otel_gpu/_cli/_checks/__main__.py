@@ -69,8 +69,9 @@ def _on_the_last_card() -> _Checks:
 
 
 def main(part: str, folder: Path) -> None:
-    if part in ("nccl", "gloo"):
-        straggler.train(part, folder)
+    if part not in ("first", "last"):
+        backend, job = part.split("-")
+        straggler.train(backend, job, folder)
         return
     with (folder / f"{part}.jsonl").open("w") as file:
         print(json.dumps(["machine", machine := _machine()]), file=file, flush=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ from otel_gpu._config import settings
 
 #: Seconds after which a process counts as hung. A healthy one takes ten or twenty.
 TIMEOUT = 180.0
+_GRACE = 10.0
 # The user's settings could switch a figure off, or send the checks' spans to their backend.
 _DROPPED = (
     "OTEL_",
@@ -49,6 +51,10 @@ def _run(part: str, folder: Path, each: Sequence[Mapping[str, str]]) -> str | No
                 time.sleep(0.05)
         finally:
             for process in processes:
+                process.terminate()  # as torchrun does, so that a rank says where it stands
+            for process in processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_GRACE)
                 process.kill()
                 process.wait()
     if status := next(filter(None, statuses), None):
@@ -64,7 +70,9 @@ def on_one_card(part: str, folder: Path, variables: Mapping[str, str]) -> tuple[
     return dict(map(json.loads, file.read_text().splitlines() if file.exists() else ())), trouble
 
 
-def straggler(ranks: int, backend: str, folder: Path) -> Outcome:
+def straggler(ranks: int, backend: str, folder: Path, job: str = "ddp") -> Outcome:
+    """With the job `hang`, the last rank never comes, and NCCL's watchdog ends the others."""
+    (folder := folder / job).mkdir(exist_ok=True)
     shared = {
         settings.TRACE_DIR.name: str(traces := folder / "traces"),
         "OTEL_TRACES_EXPORTER": "none",
@@ -72,15 +80,19 @@ def straggler(ranks: int, backend: str, folder: Path) -> Outcome:
         "WORLD_SIZE": str(ranks),
         "NCCL_SOCKET_IFNAME": "lo",
         "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_FR_DUMP_TEMP_FILE": str(folder / "dump_"),
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
     }
     each = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
-    if trouble := _run(backend, folder, each):
+    trouble = _run(f"{backend}-{job}", folder, each)
+    if trouble and not (job == "hang" and any(traces.glob("*.jsonl"))):
         return Outcome("fail", reason=trouble)
+    kind, fault = ("hang", "stuck") if job == "hang" else ("straggler", "slowed")
     findings = report.build(Query([str(traces)]), lambda warning: None).findings
-    named = sorted({rank for found in findings if found.kind == "straggler" for rank in found.ranks or ()})
+    named = sorted({rank for found in findings if found.kind == kind for rank in found.ranks or ()})
     return compared(
         named == [ranks - 1],
         f"rank {', '.join(map(str, named))} named" if named else "no rank named",
-        f"rank {ranks - 1} of {ranks} slowed, over {backend.upper()}",
+        f"rank {ranks - 1} of {ranks} {fault}, over {backend.upper()}",
         "the report must name that rank alone",
     )
