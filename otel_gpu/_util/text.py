@@ -9,7 +9,10 @@ from collections.abc import Collection, Sequence
 ABSENT = "-"
 
 #: Matches the files of code that is not the program's own.
-LIBRARY_PATH = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python3[.\d]*|otel_gpu)[/\\]|^<frozen")
+LIBRARY_PATH = re.compile(
+    r"[/\\](site-packages|dist-packages|lib[/\\]python3[.\d]*|otel_gpu)[/\\]|^<frozen"
+    r"|[/\\]torch[/\\](_\w+|autograd|cuda|distributed|nn|optim|utils)\b"  # wherever torch was built
+)
 
 
 def duration(ms: float | None) -> str:
