@@ -51,6 +51,11 @@ def for_instrumentation() -> trace.Tracer | None:
     return apart or tracer
 
 
+def for_process() -> trace.Tracer | None:
+    """For the records of the process's life, which are no part of what a `capture()` collects."""
+    return for_instrumentation() if _captured_by is None else None
+
+
 def _bind() -> None:
     global _bound, _bound_for, apart
     with components.lock:

@@ -91,8 +91,8 @@ class Watch:
         return stack_of(self.thread)
 
 
-def _frames_of_all_threads() -> dict[int, FrameType]:
-    """Before Python 3.12, a collection that starts inside `sys._current_frames` deadlocks.
+def _of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
+    """Before Python 3.12, a collection that starts inside `sys._current_frames` or its twin deadlocks.
 
     The four calls run with no bytecode between them, so no other thread sees or changes the collector's setting.
     """
@@ -100,14 +100,20 @@ def _frames_of_all_threads() -> dict[int, FrameType]:
         return {}
     call = operator.methodcaller("__call__")
     noted, restore = itertools.tee(map({True: gc.enable, False: gc.disable}.get, map(call, [gc.isenabled])))
-    steps = noted, map(call, [gc.disable]), map(call, [sys._current_frames]), map(call, restore)
+    steps = noted, map(call, [gc.disable]), map(call, [read]), map(call, restore)
     return next(zip(*steps, strict=True))[2]  # type: ignore[no-any-return]
 
 
 def frames_of(thread: int | None) -> list[tuple[FrameType, int]]:
     """Each with its line, outermost first. Empty once the thread has ended."""
-    top = _frames_of_all_threads().get(thread or 0)
+    top = _of_all_threads(sys._current_frames).get(thread or 0)
     return [] if top is None else list(traceback.walk_stack(top))[::-1]
+
+
+def error_handled_by(thread: int | None) -> BaseException | None:
+    """The exception for which it is in an `except` or a `finally`, if any."""
+    found = _of_all_threads(sys._current_exceptions).get(thread or 0)
+    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
 
 
 def stack_of(thread: int | None) -> str:

@@ -45,7 +45,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 @functools.cache
 def versions() -> tuple[str | None, str | None]:
     """Of torch and of the CUDA that it was built for, without importing torch."""
-    if (module := imports.imported("torch.version")) is None:
+    if (module := getattr(imports.imported("torch"), "version", None)) is None:
         package = PathFinder.find_spec("torch")
         path = package and package.origin and Path(package.origin).with_name("version.py")
         spec = importlib.util.spec_from_file_location("version", path) if path and path.exists() else None

@@ -12,6 +12,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
 from otel_gpu._cuda.facts import versions
 from otel_gpu._model import names
+from otel_gpu._util.interrupts import reraise_interrupt
 
 _shared = _users = Resource({})  # the same in this process and its forks
 _own: Resource | None = None
@@ -26,11 +27,20 @@ def describe(service_name: str | None, as_application: Resource | None = None) -
         return
     torch, cuda = versions()
     facts = {names.HOST_NAME: socket.gethostname(), names.TORCH_VERSION: torch, names.CUDA_VERSION: cuda}
-    detected = Resource.create()
+    detected = _detect()
     if service_name or str(detected.attributes[names.SERVICE_NAME]).startswith("unknown_service"):
         detected = detected.merge(Resource({names.SERVICE_NAME: service_name or _program_name()}))
     _shared = Resource({key: value for key, value in facts.items() if value}).merge(detected)
     _users = OTELResourceDetector().detect()
+
+
+def _detect() -> Resource:
+    """`Resource.create` starts a pool of threads, which Python refuses once it exits."""
+    try:
+        return Resource.create()
+    except RuntimeError:
+        reraise_interrupt()
+        return Resource({names.SERVICE_NAME: "unknown_service"}).merge(OTELResourceDetector().detect())
 
 
 def _program_name() -> str:

@@ -44,6 +44,16 @@ ENDINGS = {
     "try: 1 / 0\nfinally: otel_gpu.shutdown()": (1, "crashed", "program.py:10: ZeroDivisionError"),
     "try: 1 / 0\nexcept Exception: sys.exit(2)": (2, "crashed", "program.py:10: ZeroDivisionError"),
     "raise ConnectionResetError('Connection reset by peer')": (1, "crashed", "ConnectionResetError"),
+    "try: {}['a']\nfinally: open('missing')": (
+        1,
+        "crashed",
+        "followed an earlier error at program.py:10: KeyError",
+    ),
+    "import threading\nthreading.Thread(target=lambda: 1 / 0).start()": (
+        0,
+        "finished",
+        "A thread of the program died at program.py:11: ZeroDivisionError",
+    ),
     "sys.exit(3)": (3, "crashed", "exited with status 3 after step 2, at program.py:10."),
     "sys.exit('no data')": (1, "crashed", "SystemExit: no data"),
     "raise SystemExit(4)": (4, "crashed", "exited with status 4 after step 2"),
@@ -85,8 +95,34 @@ def test_the_state_and_the_cause(programs, code):
     result, out = report(programs.folder), cli("report", programs.folder).out
     assert [(run["state"], run["steps"], run["last_step"]) for run in result["runs"]] == [(state, 3, 2)]
     assert [words in finding["summary"] for finding in result["findings"]] == [True] * bool(words), out
-    assert (state in out.splitlines()[0], "No findings" in out) == (True, state == "finished")
+    assert (state in out.splitlines()[0], "No findings" in out) == (True, state == "finished" and not words)
     assert "otel_gpu.process" not in out
+
+
+@pytest.mark.parametrize("code", ["import threading, concurrent.futures.thread, missing", "def"])
+def test_a_crash_before_anything_is_imported_is_the_latest_run(programs, code):
+    programs.run(START + "train()")
+    programs.command("run", programs.write(code, prelude=False), status=1)
+    result = report(programs.folder)
+    assert [run["state"] for run in result["runs"]] == ["crashed", "finished"]
+    assert ("SyntaxError" if code == "def" else "ModuleNotFoundError") in result["findings"][0]["summary"]
+
+
+@pytest.mark.parametrize("block", ["if True", "with otel_gpu.step()"])
+def test_ctrl_c_on_a_stuck_job_shows_where_it_stood(programs, block):
+    programs.run(
+        START.lstrip() + f"train()\n{block}: time.sleep(5.5); os.kill(os.getpid(), 2); time.sleep(9)", -2
+    )
+    assert [
+        (each["kind"], "program.py:10" in each["summary"]) for each in report(programs.folder)["findings"]
+    ] == [("hang", True)]
+
+
+def test_a_pool_that_ends_its_idle_workers_has_finished(programs):
+    programs.run(
+        START + "import multiprocessing\nwith multiprocessing.Pool(2) as pool: pool.map(train, [3, 3])"
+    )
+    assert (set(states(programs.folder)), report(programs.folder)["findings"]) == ({"finished"}, [])
 
 
 def test_records_leave_whatever_the_sampler_and_share_one_trace(programs):

@@ -83,6 +83,12 @@ class Endings(Analysis):
             if earlier := [one for one in vanished if one.life.end + one.life.offset < limit]:
                 yield causes.vanished(earlier)
             return
+        if bereft := [one for one in everyone if one.life.dead_thread is not None]:
+            yield causes.dead_thread(bereft)
+        if attempt.state == "finished" and any(one.life.ended_by == "shutdown" for one in everyone):
+            self._unknowns.append(
+                "The program called shutdown(), so whether it failed after that cannot be told."
+            )
         ranks = {one.rank: one for one in everyone}
         if mismatch := self._mismatches.find(ranks):
             yield mismatch

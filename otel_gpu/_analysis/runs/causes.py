@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections import Counter, defaultdict
@@ -38,7 +39,14 @@ class Causes:
         summary = f"{self._who(alike)} {_ending(first, when + f', in {span}' * bool(span))}"
         for other in [one for one in crashed if one not in alike][:1]:
             summary += f" {self._who([other])} then {_ending(other)}"
+        began = stacks.chain(stacks.thrown(life.record))[0]
+        if began != life.error and not stacks.PEER_ERROR.search(began[1]):
+            summary += f" That followed an earlier error{_at_line(began)}"
         advice = "Mend that error. The trace has its whole stack."
+        if life.error[1].startswith("MemoryError") or "killed by signal: Killed" in life.error[1]:
+            advice = (
+                "The host has probably run out of memory. Check the job's limit, and what it keeps in RAM."
+            )
         if life.gpu_fault:
             advice = "Find the kernel with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer."
             if life.gpu_fault not in PROGRAM_XIDS:
@@ -50,6 +58,18 @@ class Causes:
         elif not life.error[1]:
             advice = "The program chose that status. The end of its output should say why."
         return self._finding("crash", summary + self._followers(), advice, alike, first, step, span)
+
+    def dead_thread(self, some: Sequence[LastSeen]) -> Finding:
+        record = some[0].life.dead_thread
+        assert record is not None
+        who = self._who(some)
+        summary = (
+            f"A thread of {who[0].lower()}{who[1:]} died{_at_line(stacks.chain(stacks.thrown(record))[-1])}"
+        )
+        advice = "Mend that error, and have the program fail with it: nothing tells the other threads."
+        return dataclasses.replace(
+            self._finding("crash", summary, advice, some, some[0], None), trace_id=record.trace_id
+        )
 
     def left(self, gone: Sequence[LastSeen]) -> Finding:
         """Ranks that ended with no fault, while the others still needed them."""
@@ -65,6 +85,9 @@ class Causes:
                 f"got {first.life.ended_by}",
                 "Find out who sent the signal: the scheduler, a preempted host or a person.",
             )
+        elif (failure := first.failure) is not None and failure.end >= first.last_step_end:
+            when += f", after it caught an error in {failure.name} ({failure.message[:_MESSAGE_CHARACTERS]})"
+            advice = "Mend that error, and let it end the process, so that the job fails where it began."
         waiting = [one.rank for one in self._everyone if one.wait and one not in alike]
         rest = self._followers() or f" {phrases.ranks(waiting).capitalize()} waited for it." * bool(waiting)
         summary = f"{self._who(alike)} {how}{when}, while the others went on.{rest}"
@@ -164,6 +187,12 @@ class Causes:
         ranks = sorted({one.life.rank for one in culprits if one.life.rank is not None})
         some = len(ranks) < max(len(self._everyone), first.life.world_size)
         return Finding(kind, summary, advice, first.trace_id, ranks if ranks and some else None, span, step)
+
+
+def _at_line(error: tuple[str, str]) -> str:
+    """Such as ` at train.py:88: KeyError: 'loss'.`, for one exception of a chain."""
+    line, message = stacks.line(error[0]), error[1].partition("\n")[0][:_MESSAGE_CHARACTERS]
+    return f"{f' at {line}' * bool(line)}: {message}".removesuffix(".") + "."
 
 
 def _signature(one: LastSeen) -> tuple[str, str, str]:

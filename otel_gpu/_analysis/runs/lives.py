@@ -35,6 +35,7 @@ class Life:
     records: Records | None = None  # its calls
     reports: list[Span] = field(default_factory=list)  # the latest ones of stalls and of SIGTERM
     gpu_error: Span | None = None  # the latest
+    dead_thread: Span | None = None  # the record of a thread's uncaught exception
     alive: bool | None = None  # known only on its own host
     offset: int = 0  # from its clock to that of the ranks that it trained with
     fate: Fate = "unknown"
@@ -164,7 +165,9 @@ class Lives:
                 life = self._recorded[key] = Life(span.process, alive=processes.is_alive(name))
             life.aliases.add(span.process)
             life.start = min(life.start, span.start - int(1e6 * (span.amount(names.PROCESS_AGE_MS) or 0)))
-            if (span.end, span.name == names.PROCESS_END_SPAN) > (life.end, False):
+            if span.failed and span.name == names.PROCESS_HEARTBEAT_SPAN:
+                life.dead_thread = span
+            elif (span.end, span.name == names.PROCESS_END_SPAN) > (life.end, False):
                 life.record, life.end, life.rank = span, span.end, span.rank
                 life.world_size = int(span.amount(names.WORLD_SIZE) or 0)
 

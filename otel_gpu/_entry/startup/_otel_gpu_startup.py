@@ -6,6 +6,8 @@ patch itself for gevent or set variables first.
 
 from __future__ import annotations
 
+import _thread
+import atexit
 import os
 import sys
 from importlib.machinery import SourceFileLoader
@@ -51,6 +53,19 @@ def install() -> None:
             imports.cancel(triggers.pop(), start)
         _start(service)
 
+    def record_early_crash() -> None:
+        """The program has died before it imported anything to trace. The report must not show an earlier run."""
+        if triggers and first_pid == str(os.getpid()) and hasattr(sys, "last_value"):
+            try:
+                _thread.start_new_thread(int, ())
+            except RuntimeError:  # some releases of Python start no thread at exit
+                return
+            start()
+            if (package := sys.modules.get("otel_gpu")) is not None:
+                package.shutdown()
+
+    if first_pid == str(os.getpid()):
+        atexit.register(record_early_crash)
     for name in triggers.copy():
         if triggers:
             imports.when_imported(name, start)

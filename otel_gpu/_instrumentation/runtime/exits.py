@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
+from otel_gpu._compat import stdlib
 from otel_gpu._core import failures, watchdog
 from otel_gpu._util import threads
 from otel_gpu._util.log import own_failure
@@ -60,6 +61,15 @@ def _of_exit(code: object, handled: BaseException | None, frames: list[tuple[Fra
     return Cause("SIGTERM" if _answers_sigterm(frames) else "exit", status, message, watchdog.as_text(frames))
 
 
+def of_sigterm(stack: str) -> Cause:
+    """A rank that waits for the others while it handles an error, as in `finally: barrier()`, died of that error."""
+    error = watchdog.error_handled_by(main := threading.main_thread().ident)
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in watchdog.frames_of(main)]
+    if isinstance(error, Exception) and "torch.distributed.distributed_c10d" in modules:
+        return _of_error(error)
+    return Cause("SIGTERM", stack=stack)
+
+
 class _Call:
     """Lives in the frame of a call of `sys.exit`, and so for as long as its exception's traceback."""
 
@@ -103,12 +113,12 @@ class Exits:
             return _of_error(in_flight)
         # pytest and interactive sessions set `last_value` too, and go on.
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        if error is not None and trace and trace.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+        if error is not None and not (trace and trace.tb_frame.f_back) and not hasattr(sys, "ps1"):
             return _of_error(error)
         if self._uncaught:
             return self._uncaught[0]
         if threading.main_thread().is_alive():
-            return Cause("shutdown")
+            return Cause("shutdown") if stdlib.pool_connections() is None else Cause("exit", 0)
         if (frame := self._bottom) and "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]:
             return Cause("exit", 0)
         if call := self._latest and self._latest():  # a cycle of references has kept the traceback

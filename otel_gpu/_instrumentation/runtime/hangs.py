@@ -11,6 +11,7 @@ import math
 import statistics
 import sys
 import threading
+import traceback
 from collections import deque
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ class Hangs(Instrumentation, outputs.Output):
 
     def write(self, span: FinishedSpan) -> None:
         """A step gets here once its GPU work is done, so a stuck GPU stops them too."""
-        if span.unfinished or span.gpu.unmeasured == "timeout":
+        if span.unfinished or span.error_type == "KeyboardInterrupt" or span.gpu.unmeasured == "timeout":
             return
         if span.step is not None:
             if (last := self._last_step) is None and self.patches is not None:
@@ -169,8 +170,17 @@ class Hangs(Instrumentation, outputs.Output):
             lifecycle.deliver(_ANSWER_S)
 
     def wrap_up(self) -> None:
-        """A program that goes on to its end was not stuck."""
-        if self._reports and not self._terminated and not hasattr(sys, "last_value"):
+        """A program that goes on to its end was not stuck. One that gets Ctrl-C may have been."""
+        if isinstance(error := getattr(sys, "last_value", None), KeyboardInterrupt):
+            if self._last_step is not None and self._quiet_s() >= _STANDSTILL_S and not self._terminated:
+                self._terminated = True
+                stack = watchdog.as_text(list(traceback.walk_tb(error.__traceback__)))
+                known: dict[str, AttributeValue] = {
+                    names.STOPPED_BY: "SIGINT",
+                    names.LAST_STEP: self._last_step.step or 0,
+                }
+                watchdog.export(names.STOPPED_SPAN, self._progress_ns, None, stack, known)
+        elif self._reports and not self._terminated and not hasattr(sys, "last_value"):
             self._reports = 0
             self._export(names.STOPPED_SPAN, _Place(_innermost(), {names.STOPPED_BY: "exit"}, None))
 

@@ -12,9 +12,9 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._config import settings
-from otel_gpu._core import outputs, past, ranks, tracers, watchdog
-from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation, requested
-from otel_gpu._instrumentation.runtime.exits import Cause, Exits
+from otel_gpu._core import failures, outputs, past, ranks, tracers, watchdog
+from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation, intercept, requested
+from otel_gpu._instrumentation.runtime.exits import Cause, Exits, of_sigterm
 from otel_gpu._instrumentation.runtime.faults import FaultFile
 from otel_gpu._model import names, values
 from otel_gpu._model.finished import FinishedSpan
@@ -22,7 +22,8 @@ from otel_gpu._model.rank import Rank
 from otel_gpu._outputs.metrics import rank_labels, span_metrics
 from otel_gpu._util import processes, threads
 from otel_gpu._util.clock import monotonic_ns, time_ns
-from otel_gpu._util.patching import Patches
+from otel_gpu._util.log import own_failure
+from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 from otel_gpu._version import __version__
 
 HEARTBEAT_S = 10.0
@@ -34,11 +35,12 @@ _LAUNCH_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLUR
 class Life(Instrumentation, outputs.Output):
     name = "process"
     summary = (
-        "records the process's start, heartbeat and end, wraps sys.exit, and under run enables faulthandler"
+        "records the process's start, heartbeat and end, wraps sys.exit and threading.excepthook, "
+        "and under run enables faulthandler"
     )
     entries = (CONFIGURE, RUN)
     _is_lent = False
-    _active = False
+    _active = _lost_a_thread = False
     _records = 0
     _rank: Rank | None = None
     _faults: FaultFile | None = None
@@ -46,6 +48,26 @@ class Life(Instrumentation, outputs.Output):
     def install(self, patches: Patches) -> None:
         self._lock, self._exits = threads.RLock(), Exits(patches)
         patches.append(watchdog.checks, self._check)
+        intercept(patches, threading, "excepthook", self._thread_died)
+
+    def _thread_died(self, original: Function, args: Args, kwargs: Kwargs) -> object:
+        """The first such error is recorded at once, since the program may starve or go on without the thread."""
+        try:
+            with self._lock:
+                error = args[0].exc_value
+                if (
+                    self._active
+                    and self._records
+                    and isinstance(error, Exception)
+                    and not self._lost_a_thread
+                ):
+                    self._lost_a_thread = True
+                    self._record(
+                        names.PROCESS_HEARTBEAT_SPAN, cause=Cause("", failure=failures.describe(error))
+                    )
+        except Exception:
+            own_failure()
+        return original(*args, **kwargs)
 
     def uninstall(self) -> None:
         self.ending()
@@ -62,10 +84,10 @@ class Life(Instrumentation, outputs.Output):
         self._began = self._still_since = self._looked = self._last_record = monotonic_ns()
         self._records = self._steps = self._spans = 0
         self._last_step: int | None = None
-        self._rank = None
+        self._rank, self._lost_a_thread = None, False
         self._place = "", 0
-        self._stopped_at: str | None = None
-        self._tracer = tracers.for_instrumentation()  # kept, so that a later `capture()` gets no heartbeat
+        self._stopped: Cause | None = None
+        self._tracer = tracers.for_process()  # kept, so that a later `capture()` gets no heartbeat
         self._active = self._tracer is not None
         self._check()
         if (
@@ -84,14 +106,14 @@ class Life(Instrumentation, outputs.Output):
 
     def terminating(self) -> None:
         if self._active:
-            self._stopped_at = self._look()
+            self._stopped = of_sigterm(self._look())
 
     def ending(self) -> None:
         with self._lock:
             if self._active and self._matters():
                 cause = self._exits.cause()
-                if self._stopped_at is not None and not cause.is_fault:
-                    cause = Cause("SIGTERM", stack=self._stopped_at)
+                if self._stopped is not None and not cause.is_fault:
+                    cause = self._stopped
                 self._record(names.PROCESS_END_SPAN, cause.stack, cause)
                 if self._faults is not None:
                     self._faults.close(await_status=cause.by == "SystemExit")

@@ -85,7 +85,8 @@ _delivering: dict[int, object] = {}  # by pid
 
 def _deliver_and_die() -> None:
     def deliver() -> None:
-        components.tell_each(lambda component: component.terminating())
+        if stdlib.pool_connections() is None:  # a pool ends its idle workers in this way
+            components.tell_each(lambda component: component.terminating())
         lifecycle.finish(timeout * 0.95, gpu_timeout=_GPU_TIMEOUT)
 
     timeout = state.settings.exit_timeout
