@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from otel_gpu._analysis import baseline
 from otel_gpu._analysis.findings import (
     allocator,
     budget,
+    dumped,
     endings,
     hardware,
     leaks,
@@ -26,7 +27,7 @@ from otel_gpu._analysis.findings import (
 )
 from otel_gpu._analysis.model import Span, TraceError
 from otel_gpu._analysis.phrases import listed
-from otel_gpu._analysis.readers import sources
+from otel_gpu._analysis.readers import dumps, sources
 from otel_gpu._analysis.readers.files import Warn
 from otel_gpu._analysis.requests import Requests
 from otel_gpu._analysis.results import Finding, Section
@@ -75,6 +76,7 @@ class Report:
     json: Mapping[str, object]  # the analyses' own keys
     figures: baseline.Figures
     run: Overview | None  # the one that all this is about; None if no span is a process's
+    dumps: int = 0  # how many of the Flight Recorder's were read, if there are no calls' spans
     comparison: baseline.Comparison | None = None
 
     @property
@@ -87,7 +89,8 @@ class Report:
         if self.state in ("running", "finished"):
             return "No findings."
         if self.state == "unknown":
-            return "The spans show no fault, but they do not tell whether the run has ended, or how."
+            source = "dumps" if self.dumps else "spans"
+            return f"The {source} show no fault, but they do not tell whether the run has ended, or how."
         return "The run did not finish. The spans show no fault before its end."
 
     @property
@@ -98,7 +101,8 @@ class Report:
     def headline(self) -> str:
         ranks = f" on {counted(len(self.ranks), 'rank')}" if self.ranks else ""
         calls = sum(row.count for row in self.spans)
-        return f"{counted(calls, 'call')} of {counted(len(self.spans), 'span name')}{ranks}"
+        text = f"{counted(calls, 'call')} of {counted(len(self.spans), 'span name')}{ranks}"
+        return counted(self.dumps, "Flight Recorder dump") if self.dumps else text
 
     def against(self, earlier: Report, limit: float | None) -> Report:
         comparison = baseline.compare(earlier.figures, self.figures, limit)
@@ -135,7 +139,7 @@ def build(
     several runs is read twice.
     """
     with contextlib.closing(Spool()) as spool:
-        spans = sources.read(query, warn)
+        spans = sources.read(query, warn, found := list[dumps.Dump]())
         if piped := any(
             source == "-" or Path(source).is_fifo() for source in query.sources if "://" not in source
         ):
@@ -152,7 +156,7 @@ def build(
             del reading, runs, lives
             again = spool.spans_of(None) if piped else sources.read(query, lambda _: None)
             reading = _Reading(span for span in again if span.process in wanted or not span.ours)
-    return reading.report(overviews, chosen)
+    return reading.report(overviews, chosen, [one for one in found if one.rank >= 0])
 
 
 def _position(runs: list[Overview], run_id: str | None, query: sources.Query) -> int:
@@ -201,24 +205,26 @@ class _Reading:
                 self.others -= 1
                 feed(span)
 
-    def report(self, runs: list[Overview], chosen: int) -> Report:
+    def report(self, runs: list[Overview], chosen: int, given: Sequence[dumps.Dump] = ()) -> Report:
         run, results = self.run, []
         for analysis in self._analyses:
             results.append(result := analysis.finish(run))
             run.findings += result.findings
+        notes = list(dumped.amend(run, given)) if (read := sum(bool(one.written) for one in given)) else []
         keys = {key: value for result in results for key, value in result.json.items()}
         waits = {label.name for label in run.store.labels if label.role not in (Role.WORK, Role.STEP)}
         sections = [result.section for result in results if result.section]
         return Report(
             run.rows,
             sorted(run.findings, key=_by_cost),
-            [line for result in results for line in result.unknowns],
+            [line for result in results for line in result.unknowns] + notes,
             [history.section(runs, chosen), *sections] if runs[1:] else sections,
             keys | {"runs": runs},
             baseline.Figures(
                 run.rows, found if isinstance(found := keys.get("budget"), budget.Budget) else None, waits
             ),
             runs[chosen] if runs else None,
+            0 if run.rows else read,
         )
 
 

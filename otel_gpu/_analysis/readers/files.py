@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from otel_gpu._analysis.model import Span, TraceError
+from otel_gpu._analysis.readers import dumps
 from otel_gpu._analysis.readers.documents import TooLong, read_text
 from otel_gpu._analysis.readers.skipped import Skipped
 from otel_gpu._model import fault_files
@@ -33,7 +34,7 @@ _OTHER_FORMATS = {
 
 
 def files_in(folder: Path, warn: Warn) -> list[Path]:
-    """The trace files in a folder and below it, without hidden ones."""
+    """The trace files and dumps in a folder and below it, without hidden ones."""
 
     def fail(error: OSError) -> None:
         raise TraceError(f"{error.filename}: {error.strerror}")
@@ -51,12 +52,12 @@ def files_in(folder: Path, warn: Warn) -> list[Path]:
         hidden += [Path(parent, name) for name in folders + unusual if name.startswith(".")]
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    traces = sorted(path for path in found if _TRACE_FILE.search(path.name))
+    traces = sorted(dumps.among(found).union(path for path in found if _TRACE_FILE.search(path.name)))
     faults = sorted(path for path in found if path.suffix == fault_files.SUFFIX)
     _warn_of(hidden, "hidden", warn)
     _warn_of(set(found).difference(traces, faults), "not named *.jsonl or *.json", warn)
     if not traces:
-        raise TraceError(f"{folder}: no *.jsonl or *.json file in this folder")
+        raise TraceError(f"{folder}: no *.jsonl or *.json file in this folder, and no Flight Recorder dump")
     return traces + faults
 
 

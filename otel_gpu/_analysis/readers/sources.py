@@ -10,6 +10,7 @@ from pathlib import Path
 
 from otel_gpu._analysis.model import Span, TraceError
 from otel_gpu._analysis.phrases import listed
+from otel_gpu._analysis.readers import dumps
 from otel_gpu._analysis.readers.faults import read_fault
 from otel_gpu._analysis.readers.files import Warn, files_in, read_stream
 from otel_gpu._analysis.readers.jaeger import Jaeger, is_url
@@ -32,14 +33,17 @@ class Query:
         return ", ".join(self.sources[:3]) + more
 
 
-def read(query: Query, warn: Warn) -> Iterator[Span]:
+def read(query: Query, warn: Warn, dumped: list[dumps.Dump] | None = None) -> Iterator[Span]:
     """Every span once, with `ours` false on those of other instrumentations and other services."""
     seen: set[int] = set()
     services: set[str] = set()
     useful: set[str] = set()
     others = backwards = 0
     for source, service, spans in _streams(query, warn):
-        for span in spans:
+        if isinstance(spans, Path) and dumped is not None:
+            dumped.append(dump := dumps.read(spans, warn))
+            useful |= {source} if dump.written else set()
+        for span in () if isinstance(spans, Path) else spans:
             if span.ours:
                 services.add(span.process.service)
                 if service and span.process.service != service:
@@ -63,13 +67,13 @@ def read(query: Query, warn: Warn) -> Iterator[Span]:
         if services and others:
             raise TraceError(f"{query}: no spans of that service, only of {', '.join(sorted(services))}")
         only = f" of otel_gpu, only {others:,} of other programs" if others else ""
-        raise TraceError(f"{query}: no spans{only}")
+        raise TraceError(f"{query}: no spans{only}{', and no dump that can be read' * bool(dumped)}")
     if unused := [source for source in query.sources if source not in useful]:
         warn(f"{listed(unused)}: no spans of {f'service {query.service}' if query.service else 'otel_gpu'}")
 
 
-def _streams(query: Query, warn: Warn) -> Iterator[tuple[str, str | None, Iterator[Span]]]:
-    """For each file or Jaeger: its source, the service that was asked of it, and its spans."""
+def _streams(query: Query, warn: Warn) -> Iterator[tuple[str, str | None, Iterator[Span] | Path]]:
+    """For each file or Jaeger: its source, the service that was asked of it, and its spans or a dump's path."""
     urls = list(filter(is_url, query.sources))
     files: list[tuple[str, Path, bool]] = []  # the last says whether the user named the file itself
     for source in dict.fromkeys(query.sources):
@@ -79,7 +83,7 @@ def _streams(query: Query, warn: Warn) -> Iterator[tuple[str, str | None, Iterat
                     files += [(source, file, False) for file in files_in(path, warn)]
                 else:
                     files.append((source, path, True))
-    total = 0
+    total, dumped = 0, {path: path for path in dumps.among(path for _, path, _ in files)}
     for _, path, named in files:
         if path != _STDIN:
             with _naming(path), contextlib.suppress(*([] if named else [FileNotFoundError])):
@@ -92,7 +96,7 @@ def _streams(query: Query, warn: Warn) -> Iterator[tuple[str, str | None, Iterat
 
     try:
         for source, path, named in files:
-            yield source, query.service, _file(path, named, warn_between_bars, progress)
+            yield source, query.service, dumped.get(path) or _file(path, named, warn_between_bars, progress)
         for url in urls:
             jaeger = Jaeger(url, warn_between_bars, progress.advance)
             service = jaeger.service or query.service

@@ -33,7 +33,7 @@ def _finding(number: int, finding: Finding) -> list[str]:
     return [
         f"{number}. {finding.kind}: {finding.summary}",
         f"{indent}Next: {finding.advice}",
-        f"{indent}Open: otel-gpu show --trace {finding.trace_id}",
+        *[f"{indent}Open: otel-gpu show --trace {finding.trace_id}"] * bool(finding.trace_id),
     ]
 
 
