@@ -122,10 +122,10 @@ class Launch:
     def _never_entered(
         self, culprits: list[LastSeen], starts: dict[int, list[LastSeen]]
     ) -> Iterator[Finding]:
-        alike: dict[tuple[str, str], list[LastSeen]] = defaultdict(list)
+        alike: dict[tuple[str, str, object], list[LastSeen]] = defaultdict(list)
         for one in culprits:
-            alike[_whereabouts(one, starts[one.rank][0])].append(one)
-        for (place, advice), same in alike.items():
+            alike[(*_whereabouts(one, waiter := starts[one.rank][0]), bool(waiter.end) or waiter)].append(one)
+        for (place, advice, _), same in alike.items():
             first, waiters = same[0], starts[same[0].rank]
             ranks = [one.rank for one in same]
             subject = "They are" if ranks[1:] else "It is"
@@ -179,7 +179,7 @@ class Launch:
                 for side in sides
             ]
             summary = (
-                f"The ranks have waited {duration(max(one.waited_ms for one in rest))} for each other: "
+                f"The ranks {_have_waited(rest * 2)} for each other: "
                 f"{phrases.listed(each)}. The spans do not tell which is wrong."
             )
             return self._finding("hang", summary, advice, None, rest)
@@ -339,7 +339,8 @@ def _name(waiters: list[LastSeen]) -> str:
 
 
 def _have_waited(waiters: list[LastSeen]) -> str:
-    return f"{'have' if waiters[1:] else 'has'} waited {duration(max(one.waited_ms for one in waiters))}"
+    waited = f"{'have' if waiters[1:] else 'has'} waited"  # a dump does not say for how long
+    return f"{waited} {duration(max(one.waited_ms for one in waiters))}" if waiters[0].end else waited
 
 
 def _joined(waiters: list[LastSeen]) -> str:
