@@ -32,6 +32,7 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_gpu._config import standard
+from otel_gpu._export import forks
 from otel_gpu._export.otlp import NO_LIMIT, Destination
 from otel_gpu._export.senders import Reply
 from otel_gpu._util.clock import time_ns
@@ -171,7 +172,9 @@ class Grpc:
                 "GRPC", to
             ) or grpc.ssl_channel_credentials(*(file and Path(file).read_bytes() for file in files))
         self._channel: Any = None
+        forks.watch()
 
+    @forks.held_off()
     def post(self, body: bytes, count: int, timeout: float) -> Reply:
         if self._channel is None:  # on our thread, so that gRPC's threads block signals as it does
             make = (

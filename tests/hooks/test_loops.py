@@ -67,6 +67,7 @@ def test_optimizers_that_step_inside_backward_end_the_step_with_it(device):
     with capture() as spans:
         for _ in range(3):
             model(X.to(device)).sum().backward()
+    optimizers.clear()  # the collector cannot see the hooks' cycle, and later tests would find these
     assert traces(spans) == [[*STEP, "optimizer.step"]] * 3
     assert tree(spans).count(("optimizer.step", "backward")) == 6
     assert not any("otel_gpu.unfinished" in span.attributes for span in spans)
