@@ -122,7 +122,8 @@ class ProgressMetrics(Output):
 
 
 def _is_wait(span: FinishedSpan) -> bool:
-    blocking = span.role == names.COLLECTIVE_ROLE and not (span.attributes or {}).get(names.ASYNC)
+    attributes = span.attributes or {}  # as in the report, a program can mark a collective of its own
+    blocking = names.OPERATION in attributes and not attributes.get(names.ASYNC)
     return blocking or span.role == names.WAIT_ROLE
 
 

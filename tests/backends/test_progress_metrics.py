@@ -75,7 +75,7 @@ def test_waiting_is_the_gpu_time_that_held_the_step_up_and_the_peak_is_exact(pro
                 gpu.work(50)
             with otel_gpu.span("overlapped", attributes=WAIT, stream=side), torch.cuda.stream(side):
                 gpu.work(70)
-            with otel_gpu.span("gradient_wait"):
+            with otel_gpu.span("gradient_wait", attributes=WAIT):
                 gpu.work(10)
                 with otel_gpu.span("inside", attributes=WAIT):
                     gpu.work(20)
@@ -92,3 +92,26 @@ def test_waiting_is_the_gpu_time_that_held_the_step_up_and_the_peak_is_exact(pro
     assert time == {"waiting": approx(2 * 0.07, abs=0.005), "working": approx(2 * 0.15, abs=0.005)}
     assert peak == {"cuda:0": 700 * 2**20}
     assert list(limits.values()) == [limit]
+
+
+@pytest.mark.gpu
+def test_a_graphs_pool_is_shown_and_a_step_that_timed_out_is_no_progress(programs):
+    result = programs.run(
+        METERS
+        + """
+    gpu.start()
+    with otel_gpu.step():
+        pass
+    otel_gpu.flush(60)
+    before = read("memory.pooled")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        gpu.allocate(64)
+    with otel_gpu.step():
+        gpu.work(8000)
+    print(json.dumps([before, *(list(read(name).values()) for name in ("memory.pooled", "training.steps"))]))
+    os._exit(0)
+        """,
+        OTEL_GPU_DEVICE_TIMEOUT=2,
+    )
+    before, (pooled,), steps = result.value
+    assert (before, pooled // 2**25, steps) == ({}, 2, [1])
