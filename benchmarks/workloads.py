@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import otel_gpu
 from benchmarks.contenders import CONTENDERS, UNCHANGED, VARIANTS, no_code_change
+from tests.nccl.job import Busy
 from tests.support import gpu
 
 _TREE = ast.parse("y = f(x, 1) + 2")
@@ -42,9 +43,10 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _layers():
+def _layers(width):
     return [
-        torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True, device="cuda") for _ in range(16)
+        torch.nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True, device="cuda")
+        for _ in range(16)
     ]
 
 
@@ -97,7 +99,7 @@ class Workloads:
     @functools.cached_property
     def _training_step(self):
         """Twenty spans: the step, forward, sixteen layers, backward and the optimizer."""
-        layers = _layers()
+        layers = _layers(768)
         optimizer = torch.optim.SGD([p for layer in layers for p in layer.parameters()], lr=1e-4)
         inputs = torch.randn(32, 256, 768, device="cuda")
         run_layer = self.trace(lambda layer, x: layer(x))
@@ -126,7 +128,10 @@ class Workloads:
 
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         torch.distributed.init_process_group("nccl", store, rank=rank, world_size=size)
-        layers = _layers()
+        # The simulator copies real bytes, so the layers are narrow, and a kernel makes up their time.
+        layers = _layers(48)
+        for layer in layers:
+            layer.register_forward_hook(lambda module, args, output: Busy.apply(output, 2.5))
         model = torch.nn.Sequential(*layers)
         if layout == "DDP":
             model = torch.nn.parallel.DistributedDataParallel(model)
@@ -134,7 +139,7 @@ class Workloads:
             for module in (*layers, model):
                 fully_shard(module)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-        inputs = torch.randn(32, 256, 768, device="cuda")
+        inputs = torch.randn(4, 32, 48, device="cuda")
 
         def step():
             with sdpa_kernel(SDPBackend.MATH):
