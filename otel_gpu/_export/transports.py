@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import email.utils
+import encodings.idna  # noqa: F401  (see `connect`)
 import functools
 import gzip
 import http.client
@@ -67,7 +68,10 @@ _create_connection = socket.create_connection
 
 
 def connect(to: Destination) -> Http | Grpc:
-    """It reads the settings now, and connects at the first request."""
+    """It reads the settings now, and connects at the first request.
+
+    A request imports nothing: a child that is forked meanwhile would wait for that module's lock for ever.
+    """
     return Grpc(to) if to.is_grpc else Http(to)
 
 
@@ -81,6 +85,9 @@ class Http:
             self._headers["content-encoding"] = compression
         self._files = [to.setting(name) for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
         self._session = _from_credential_provider("HTTP", to)
+        self._roots = (
+            (os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where()) if url.scheme == "https" else None
+        )
         self._target = url._replace(scheme="", netloc="").geturl() or "/"
         self._proxy = _proxy_for(url)
         if self._proxy is not None and url.scheme == "http":
@@ -129,7 +136,7 @@ class Http:
             authority, certificate, key = self._files
             context = ssl.create_default_context(cafile=authority)
             if authority is None:
-                context.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
+                context.load_verify_locations(self._roots)
             if certificate is not None:
                 context.load_cert_chain(certificate, key)
             port = peer.port or (443 if peer.scheme == "https" else 80)
@@ -162,6 +169,8 @@ class Http:
 class Grpc:
     def __init__(self, to: Destination) -> None:
         grpc = self._grpc = importlib.import_module("grpc")
+        for module in ("grpc._channel", "grpc.experimental"):
+            importlib.import_module(module)
         self._to, self._metadata = to, tuple(to.headers().items())
         compression = {"gzip": "Gzip", "deflate": "Deflate"}.get(to.setting("COMPRESSION"), "NoCompression")
         self._options = {"options": _CHANNEL_OPTIONS, "compression": grpc.Compression[compression]}

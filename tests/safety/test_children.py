@@ -111,6 +111,23 @@ def test_a_child_delivers_while_its_parents_export_hangs(programs, receiver, pro
     programs.finish(process)
 
 
+def test_our_threads_import_nothing_whose_lock_a_fork_could_inherit(programs, receiver, protocol):
+    result = programs.run(
+        """
+        import threading
+        imported, main = [], threading.get_ident()
+        sys.addaudithook(lambda event, args: event == "import" and threading.get_ident() != main and imported.append(args[0]))
+        otel_gpu.configure()
+        otel_gpu.span("work")(os.getpid)()
+        otel_gpu.shutdown()
+        print(json.dumps(imported))
+        """,
+        **receiver.settings(protocol),
+        OTEL_METRICS_EXPORTER="otlp",
+    )
+    assert (result.value, receiver.names) == ([], ["work"])
+
+
 def test_forks_in_the_middle_of_tracing_and_export_neither_hang_nor_lose_spans(programs, receiver, protocol):
     result = programs.run(
         """
