@@ -101,6 +101,8 @@ class Meters:
 
     def _build(self) -> MeterProvider:
         self._otlp: _OtlpExporter | None = None
+        #: How many spans had been recorded, if the latest flush was a last one.
+        self.last_sent: int | None = None
         readers = []
         for name in exporter_names():
             try:

@@ -95,7 +95,10 @@ class Export(components.Component):
         if self.pipeline is not None:
             yield from [batcher.flush() for batcher in self.pipeline.batchers.values()]
         if self.meters is not None and self.meters.task is not None:
-            yield self.meters.task.request()
+            # Exit flushes twice. Totals that are sent again have no exemplars, and replace those that had.
+            before, self.meters.last_sent = self.meters.last_sent, span_metrics.recorded if last else None
+            if not last or before != span_metrics.recorded:
+                yield self.meters.task.request()
 
     def shutdown(self) -> Iterable[Flush]:
         if (pipeline := self.pipeline) is None:

@@ -81,6 +81,7 @@ class _Instruments:
 class SpanMetrics(Output):
     _instruments: _Instruments | None = None
     _own_provider: metrics.MeterProvider | None = None
+    recorded = 0
 
     def provider(self) -> metrics.MeterProvider | None:
         """Where all our metrics go. Under `otel-gpu run` our own provider is not the global one."""
@@ -102,6 +103,7 @@ class SpanMetrics(Output):
     def write(self, span: FinishedSpan) -> None:
         if (instruments := self.instruments()) is None or span.unfinished:
             return
+        self.recorded += 1
         labels = rank_labels(span.rank) | {
             names.SPAN_NAME_LABEL: folded(span.name, instruments.names, MAX_NAMES)
         }
