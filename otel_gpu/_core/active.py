@@ -64,7 +64,10 @@ def begin(span: S) -> S | None:
 
 def current() -> ActiveSpan | None:
     """The innermost of our spans that is open in the current context."""
-    return innermost(context.read())
+    span = innermost(context.read())
+    while span is not None and _is_abandoned(span):  # the resolver is about to end it
+        span = _nearest_open(span.parent)
+    return span
 
 
 def innermost(within: Context) -> ActiveSpan | None:
