@@ -155,8 +155,11 @@ class Benchmark:
             self.target(f"{what}, against a plain span", caller[name] / caller[PLAIN], limit, "×")
         self.target("Whole process, against a plain span", whole[OURS] / whole[PLAIN], 1.1, "×")
 
-    def _slowdown(self, title, limit, pairs, judged=OURS):
-        """`pairs` has, for each contender, the traced and the untraced seconds of each round."""
+    def _slowdown(self, title, limit, pairs, judged=OURS, above=None):
+        """`pairs` has, for each contender, the traced and the untraced seconds of each round.
+
+        With `above`, the limit is a margin over that contender's figure.
+        """
         ratios = {name: [traced / bare for traced, bare in rounds] for name, rounds in pairs.items()}
         rows = [
             [
@@ -168,6 +171,8 @@ class Benchmark:
             for name in pairs
         ]
         table([title, "Untraced", "Against that", "95% interval"], rows)
+        if above is not None:
+            limit = round(limit + median(ratios[above]), 4)
         self.target(title, median(ratios[judged]), limit, "×")
 
     def pipelined(self):
@@ -184,9 +189,8 @@ class Benchmark:
         return {name: list(zip(answers[name], answers[NONE], strict=True)) for name in names if name != NONE}
 
     def training(self):
-        self._slowdown(
-            "Transformer step with 20 spans", 1.01, self._steps(self.side_by_side, self.rounds * 2)
-        )
+        pairs = self._steps(self.side_by_side, self.rounds * 2)
+        self._slowdown("Transformer step with 20 spans", 0.005, pairs, above=PLAIN)
 
     def unchanged(self):
         self.all[UNCHANGED] = Contender(UNCHANGED)

@@ -67,6 +67,7 @@ def capture(timeout: float = 30.0) -> Iterator[list[ReadableSpan]]:
         table.turn_on(CAPTURE)
         if state.threshold:
             components.start()
+            tracers.get()  # now, since the SDK swallows an exception that interrupts it while it makes a tracer
         yield spans
     finally:
         lifecycle.wrap_up()
