@@ -79,11 +79,6 @@ def test_dataloader_workers_export_their_spans_and_leave_cuda_alone(programs):
     assert "gpu.elapsed_ms" in one(result.spans, "pending")["attributes"]
 
 
-def apart_from_grpcs_notice(err):
-    """gRPC itself writes a line when a process forks during a call. docs/limits.md says so."""
-    return [line for line in err.splitlines() if not line.endswith("gRPC, skipping fork() handlers")]
-
-
 def test_a_child_delivers_while_its_parents_export_hangs(programs, receiver, protocol):
     receiver.answer = "hang"
     process = programs.start(
@@ -116,7 +111,12 @@ def test_our_threads_import_nothing_whose_lock_a_fork_could_inherit(programs, re
         """
         import threading
         imported, main = [], threading.get_ident()
-        sys.addaudithook(lambda event, args: event == "import" and threading.get_ident() != main and imported.append(args[0]))
+
+        def note(event, args):
+            if event == "import" and threading.get_ident() != main:
+                imported.append(args[0])
+
+        sys.addaudithook(note)
         otel_gpu.configure()
         otel_gpu.span("work")(os.getpid)()
         otel_gpu.shutdown()
@@ -152,7 +152,7 @@ def test_forks_in_the_middle_of_tracing_and_export_neither_hang_nor_lose_spans(p
         **receiver.settings(protocol),
         OTEL_BSP_SCHEDULE_DELAY=0,
     )
-    assert (result.value, apart_from_grpcs_notice(result.err)) == ([0] * 15, [])
+    assert (result.value, result.err) == ([0] * 15, "")
     assert [name for name in receiver.names if name != "chatter"] == [
         f"child {number}" for number in range(15)
     ]
