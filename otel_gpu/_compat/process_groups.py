@@ -48,7 +48,7 @@ def backends(*groups: ProcessGroup) -> tuple[tuple[str, Any], ...]:
     return tuple((one.group_name, one._get_backend(kind)) for one in each for kind in one._device_types)
 
 
-@falls_back({}, "a stall may be reported only after NCCL's timeout")
+@falls_back(dict[str, float](), "a stall may be reported only after NCCL's timeout")
 def nccl_timeouts() -> dict[str, float]:
     """By group: the seconds after which an unfinished collective makes the watchdog end the process."""
     return {name: each.options._timeout.total_seconds() for name, each in backends() if is_nccl(each)}
