@@ -113,7 +113,8 @@ class Exits:
             return _of_error(in_flight)
         # pytest and interactive sessions set `last_value` too, and go on.
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        if error is not None and not (trace and trace.tb_frame.f_back) and not hasattr(sys, "ps1"):
+        from_the_top = trace.tb_frame.f_back is None if trace else isinstance(error, SyntaxError)
+        if error is not None and from_the_top and not hasattr(sys, "ps1"):
             return _of_error(error)
         if self._uncaught:
             return self._uncaught[0]
