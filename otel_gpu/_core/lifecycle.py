@@ -6,7 +6,9 @@ import atexit
 import contextlib
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 
 from opentelemetry.trace import TracerProvider
 
@@ -157,6 +159,25 @@ def shutdown(timeout: float = 5.0) -> None:
 
 def finish(timeout: float, *, cut_open_spans: bool = True, gpu_timeout: float = math.inf) -> None:
     """The last delivery: a span that can't be completed in time goes as it is, and losses are reported."""
+    try:
+        _finish(timeout, cut_open_spans, gpu_timeout)
+    finally:
+        if (action := _after_finish.pop(threads.get_ident(), None)) is not None:
+            action()
+
+
+_after_finish: dict[int, Callable[[], None]] = {}  # by thread
+
+
+def put_off(action: Callable[[], None], frame: FrameType | None) -> bool:
+    """For a signal's handler. If it has interrupted the last delivery, whose locks it needs, `action` follows that."""
+    if frame is None or not any(each.f_code is _finish.__code__ for each, _ in traceback.walk_stack(frame)):
+        return False
+    _after_finish[threads.get_ident()] = action
+    return True
+
+
+def _finish(timeout: float, cut_open_spans: bool, gpu_timeout: float) -> None:
     try:
         deadline = monotonic() + timeout
         last_drain(timeout, gpu_timeout, cut_open_spans)

@@ -125,6 +125,17 @@ def test_a_pool_that_ends_its_idle_workers_has_finished(programs):
     assert (set(states(programs.folder)), report(programs.folder)["findings"]) == ({"finished"}, [])
 
 
+def test_sigterm_in_the_middle_of_the_last_record_does_not_lose_it(programs):
+    code = """
+train()
+from otel_gpu._instrumentation.runtime.life import Life
+record = Life._record
+Life._record = lambda *args: (os.kill(os.getpid(), 15), record(*args))
+"""
+    programs.run(START + code, -15)
+    assert states(programs.folder) == ["finished"]
+
+
 def test_records_leave_whatever_the_sampler_and_share_one_trace(programs):
     process = programs.start(
         FAST + START + "train()\nsys.stdin.readline()\n1 / 0", OTEL_TRACES_SAMPLER="always_off"

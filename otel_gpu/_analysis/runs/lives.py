@@ -60,8 +60,11 @@ class Life:
     @property
     def last_step(self) -> int | None:
         recorded = self.amount(names.PROCESS_LAST_STEP)
+        # A record counts a step only once that is resolved, which can be after the next ones have ended.
         if self.step_spans and (
-            recorded is None or (self.record and self.step_spans[-1].end > self.record.end)
+            recorded is None
+            or len(self.step_spans) > (self.amount(names.PROCESS_STEPS) or 0)
+            or (self.record and self.step_spans[-1].end > self.record.end)
         ):
             return self.step_spans[-1].number
         return recorded

@@ -105,7 +105,8 @@ class _Handler(int):
     """It equals SIG_DFL, so `signal.getsignal` and `signal.signal` give the program that."""
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        _deliver_and_die()
+        if not lifecycle.put_off(_deliver_and_die, frame):
+            _deliver_and_die()
 
 
 _HANDLER = _Handler(signal.SIG_DFL)
