@@ -89,8 +89,9 @@ class Report:
         if self.state in ("running", "finished"):
             return "No findings."
         if self.state == "unknown":
-            source = "dumps" if self.dumps else "spans"
-            return f"The {source} show no fault, but they do not tell whether the run has ended, or how."
+            if self.dumps:
+                return "The dumps do not tell whether the run has ended, or how, and point to no rank."
+            return "The spans show no fault, but they do not tell whether the run has ended, or how."
         return "The run did not finish. The spans show no fault before its end."
 
     @property

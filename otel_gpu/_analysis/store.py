@@ -20,7 +20,7 @@ _GPU_TIME_LOST = ("backlog", "device_error")
 _IN_LABEL = (
     *(names.GPU_DEVICE, names.GPU_STREAM, names.GPU_THROTTLED, names.RUN_ID, names.MODULE_CLASS),
     *(names.OPERATION, names.ASYNC, names.GROUP, names.GROUP_RANKS, names.PEER, names.BACKGROUND),
-    names.UNTIMED,
+    *(names.UNTIMED, names.GPU_UNMEASURED),
 )
 _PAIRWISE = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 
@@ -58,6 +58,7 @@ class Label(NamedTuple):
     background: bool = False  # another thread ran it, and the training loop did not wait
     span_role: str = ""  # of work, as in `Span.role`
     untimed: bool = False  # it ran on a device whose time is not measured
+    captured: bool = False  # into a CUDA graph, whose replays wait with no span
 
     @property
     def pairwise(self) -> bool:
@@ -209,7 +210,9 @@ def label_of(span: Span) -> Label:
     peer = span.amount(names.PEER)
     peer = None if peer is None else int(peer)
     label = Label(span.name, role, stream, throttled, "", str(operation or ""), group, members, peer)
-    return label._replace(untimed=get(names.UNTIMED) is True)
+    return label._replace(
+        untimed=get(names.UNTIMED) is True, captured=get(names.GPU_UNMEASURED) == "graph_capture"
+    )
 
 
 def _state(span: Span) -> int:

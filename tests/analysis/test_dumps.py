@@ -105,6 +105,14 @@ def test_waits_are_followed_through_sends_within_their_group(tmp_path):
     assert verdicts(dump(tmp_path, ranks, groups={"1": [1, 2, 3], "2": [0, 1]})) == [("hang", [3])]
 
 
+def test_a_ring_whose_halves_are_all_queued_is_not_called_out_of_order(tmp_path):
+    ring = {n: [call(f"send {n}->{(n + 1) % 3}", 1), call(f"recv {n}<-{(n - 1) % 3}", 2)] for n in range(3)}
+    ring[2] += [call("send 2->0", 3), call("recv 2<-1", 4)]  # its host is a step ahead
+    (finding,) = report(dump(tmp_path, ring, backend="nccl2"))["findings"]
+    assert (finding["kind"], finding.get("ranks")) == ("hang", None)
+    assert "no rank is missing" in finding["summary"] and "kernel" in finding["advice"]
+
+
 def test_sends_end_with_their_batch(tmp_path):
     batch = call("coalesced", 0, done=True, p2p_seq_id=1)
     dump(tmp_path, {0: [call("send 0->1", 1), batch], 1: [call("recv 1<-0", 1), batch]})

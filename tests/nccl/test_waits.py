@@ -106,6 +106,15 @@ def test_where_waits_are_not_seen_it_cannot_tell(spans, name, dropped, why):
     assert [why in line for line in report.unknowns if "cannot be told" in line] == [True]
 
 
+def test_a_captured_collective_hides_its_waits(spans):
+    job = list(spans["fsdp2 clip slow_gpu@1"])
+    for rank in {span.rank for span in job}:
+        first = next(span for span in job if span.rank == rank and span.role == names.COLLECTIVE_ROLE)
+        job.append(first._replace(attributes={**first.attributes, names.GPU_UNMEASURED: "graph_capture"}))
+    report = analyse(job)[0]
+    assert (report.findings, ["CUDA graph" in line for line in report.unknowns]) == ([], [True])
+
+
 def test_a_barrier_that_was_imported_by_name_blocks(spans):
     (barrier,) = on_rank_0(spans["barrier"], names.COLLECTIVE_ROLE)
     assert (barrier[names.OPERATION], names.ASYNC in barrier) == ("barrier", False)

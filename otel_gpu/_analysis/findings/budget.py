@@ -100,7 +100,10 @@ class _Account:
         for category, by_rank in times.items():
             self.totals[category] += sum(by_rank) / len(ranks)
             # A host that is not timed against its GPU sits out the others in whatever line comes next.
-            if category in _KINDS and (category, self._job.blind) != ("untraced", "untimed"):
+            # So does a graph's replay.
+            if category in _KINDS and not (
+                category == "untraced" and self._job.blind in ("untimed", "captured")
+            ):
                 # What all ranks lose, and what the last one adds unless it has a finding of its own.
                 cost_ms = usual(by_rank)
                 for phase, late_ms in late_in.items():

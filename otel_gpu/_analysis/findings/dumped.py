@@ -18,6 +18,15 @@ _WIDTHS = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")  # one rank can finish these before another starts
 _ENDINGS = ("hang", "silent_rank", "collective_mismatch", "crash", "out_of_memory")
 _DOUBT = "This assumes that the job had stopped when it was dumped."
+_NO_DUMP = (
+    "A rank leaves none if it has died, or is stuck outside any collective. Read the end of its output, or take "
+    "its stack with `py-spy dump --pid PID`."
+)
+_PAIRED = "Every rank waits in sends and receives whose other halves are queued, so no rank is missing."
+_PAIRED_ADVICE = (
+    "If each rank's calls are one batch, look for a kernel that does not end. Single calls run in order, so "
+    "sends that come first on both sides wait for each other. The dumps do not tell which."
+)
 _CALL = names.OPERATION, names.GROUP, names.SEQUENCE, names.PAYLOAD_BYTES, names.DTYPE
 _SPAN = model.Span("", 0, 0, "", 0, 0, False, True, None, None, {}, role=names.STALL_ROLE)
 _MS, _SKEW_NS, _YOUNG_MS, _WRITING_MS = 10**6, 5 * 10**9, 2000, 120_000
@@ -60,8 +69,11 @@ class _Rank(last_seen.LastSeen):
         return [status.get(f"last_{stage}_collective", -1) for stage in ("completed", "enqueued")]
 
 
-def _locate(ranks: dict[int, _Rank], trusted: str) -> None:
-    """A rank waits in its oldest pending call. If others have finished that, its GPU has stopped instead."""
+def _locate(ranks: dict[int, _Rank], trusted: str) -> bool:
+    """A rank waits in its oldest pending call. If others have finished that, its GPU has stopped instead.
+
+    Says whether all wait in sends and receives whose other halves are queued.
+    """
     for key, one in {head: each for each in ranks.values() for head in each.pending[:1]}.items():
         label, entry = one.calls[key]
         for other in filter(None, map(ranks.get, _members(label.group_ranks) * (not label.pairwise))):
@@ -86,6 +98,10 @@ def _locate(ranks: dict[int, _Rank], trusted: str) -> None:
         one.inside = f"{label.name} {number} of group {label.group}, which others have finished"
         one.gpu = names.GPU_WORKING if key in behind else names.GPU_WAITING
         one.wait = None if key in behind else last_seen.Wait(label, number, label.pairwise - 2, "")
+    # Only the oldest of each channel count, since one host may have run further ahead than another.
+    oldest = [call for one in heads for call in heads[one] if call[0][1] == one.passed[call[0][0]] + 1]
+    matched = (label.pairwise and reached[key] > 1 and key not in behind for key, label, _ in oldest)
+    return bool(oldest) and all(heads.values()) and all(matched)
 
 
 def amend(run: Run, dumps: Sequence[Dump]) -> Iterator[str]:
@@ -109,7 +125,7 @@ def amend(run: Run, dumps: Sequence[Dump]) -> Iterator[str]:
     timed_out = any(-1000 < (at - e.time_created_ns) / _MS - e.timeout_ms < _WRITING_MS for at, e in pending)
     young = all(abs(written - entry.time_created_ns) < _YOUNG_MS * _MS for written, entry in pending)
     # Only the recorder "nccl" asks the GPU as it dumps. The others learn late that work has ended.
-    _locate(ranks, "nccl" if timed_out else "nccl:")
+    paired = _locate(ranks, "nccl" if timed_out else "nccl:")
     steps = (step.end - latest for one in during for life in one.members for step in life.step_spans)
     went_on = any(_SKEW_NS < later < newest[-1].timeout_ms * _MS / 2 for later in steps)
     if not pending or went_on or any(one.state == "finished" for one in during):
@@ -129,6 +145,10 @@ def amend(run: Run, dumps: Sequence[Dump]) -> Iterator[str]:
         found = replace(found, summary=which + (text := text.replace(" spans ", " dumps ")), span=None)
         if found.kind == "silent_rank" and (damaged or not by_design):
             found = replace(found, kind="hang", ranks=None, advice="Get whole dumps of those ranks.")
+        elif found.kind == "silent_rank":
+            found = replace(found, advice=_NO_DUMP)
+        elif found.kind == "hang" and paired and not absent:
+            found = replace(found, summary=which + (text := _PAIRED), advice=_PAIRED_ADVICE, ranks=None)
         if not timed_out and (young or "no rank is missing" in text):
             yield f"Whether the job had stopped cannot be told from the dumps. {text}"
         elif not any(one.ranks for one in told) and (found.ranks or not told):

@@ -24,6 +24,7 @@ _MAP_ROWS = 60
 _NAMED_APART = 4
 _BLIND = {
     "untimed": "the collectives run on a device whose time is not measured, as under ROCm",
+    "captured": "collectives were captured into a CUDA graph, whose replays wait with no span",
     "hidden": "the GPU waits for most of a group's collectives with no span, as inside a compiled graph",
 }
 
@@ -90,6 +91,8 @@ class Stragglers(Analysis):
                     f"{run.which(job)}Stragglers and the share of communication cannot be told: {why}. "
                     "Waiting for other ranks counts as compute, or as whatever else it holds up."
                 )
+        elif not compared and any(any(delays.steps.values()) for delays in run.delays.values()):
+            yield f"Stragglers cannot be told from fewer than {MIN_STEPS} steps."
         elif not compared:
             yield (
                 f"Stragglers cannot be told: that takes {MIN_STEPS} steps in which two ranks have a "

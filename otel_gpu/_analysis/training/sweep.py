@@ -45,15 +45,15 @@ class Waits:
         #: By the label of a wait for a peer: its time when the peer was there first.
         self.shortest: dict[int, float] = {}
         #: Set if waits are not seen: their device is not timed, or a stream sits them out with no span.
-        self.blind: Literal["untimed", "hidden"] | None = None
+        self.blind: Literal["untimed", "captured", "hidden"] | None = None
         awaited: set[tuple[str, int]] = set()
         backward_passes: set[int] = set()  # `gradient_wait` stands for all collectives in its parent
         beside: list[tuple[str, int, int]] = []
         unnumbered = 0
         for record in map(records.__getitem__, records.notable):
             label = records.labels[record.label]
-            if label.untimed:
-                self.blind = "untimed"
+            if label.untimed or label.captured:
+                self.blind = "untimed" if label.untimed else "captured"
             if label.pairwise:
                 if label.role == Role.WAIT:
                     self.shortest[record.label] = min(record.ms, self.shortest.get(record.label, math.inf))
