@@ -13,7 +13,7 @@ USES = Path(__file__).with_name("uses.py")
 @pytest.fixture(scope="module")
 def untraced(tmp_path_factory):
     programs = Programs(tmp_path_factory.mktemp("untraced"), with_gpu=False)
-    return json.loads(programs.finish(programs.launch(USES, "untraced")).out)
+    return json.loads(programs.finish(programs.launch(USES, "untraced")).out.splitlines()[-1])
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def untraced(tmp_path_factory):
 def test_ordinary_uses_give_the_same_results(programs, receiver, untraced, words, span):
     settings = receiver.settings("http/protobuf") | {"OTEL_GPU_TRACE_DIR": programs.folder}
     result = programs.finish(programs.launch(*words, **settings))
-    traced = json.loads(result.out)
+    traced = json.loads(result.out.splitlines()[-1])
     for use, expected in untraced.items():
         assert traced[use] == expected, use
     assert named(result.spans, span) and not result.warnings and "Traceback" not in result.err

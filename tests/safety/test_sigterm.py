@@ -139,7 +139,9 @@ def test_a_child_that_holds_the_gil_dies_when_it_is_terminated(programs, method)
 
 def test_a_handler_that_puts_ours_back_and_raises_the_signal_again_ends_the_process(programs):
     again = "old = signal.signal(15, lambda *_: (signal.signal(15, old), signal.raise_signal(15)))"
-    assert unfinished(terminate(programs, -signal.SIGTERM, after=again)) == {"finished": False, "open": True}
+    # Short sleeps: Python runs no handler for a signal that lands just before a sleep, until that ends.
+    result = terminate(programs, -signal.SIGTERM, after=again, wait=UNTIL_ASKED)
+    assert unfinished(result) == {"finished": False, "open": True}
 
 
 def test_an_ignored_signal_stays_ignored(programs):
@@ -305,7 +307,9 @@ def test_a_daemon_that_closes_descriptors_keeps_its_next_files_to_itself(program
 @pytest.mark.parametrize("send", ["signal.raise_signal(15)", "os.kill(os.getpid(), 15)"])
 def test_a_handler_that_restores_the_default_and_sends_the_signal_again_loses_nothing(programs, send):
     again = f"signal.signal(15, lambda *_: (signal.signal(15, signal.SIG_DFL), {send}))"
-    assert unfinished(terminate(programs, -signal.SIGTERM, after=again)) == {"finished": False, "open": True}
+    # Short sleeps: Python runs no handler for a signal that lands just before a sleep, until that ends.
+    result = terminate(programs, -signal.SIGTERM, after=again, wait=UNTIL_ASKED)
+    assert unfinished(result) == {"finished": False, "open": True}
 
 
 def test_a_default_set_from_c_is_not_taken_for_a_signal(programs):

@@ -55,7 +55,9 @@ def install() -> None:
 
     def record_early_crash() -> None:
         """The program has died before it imported anything to trace. The report must not show an earlier run."""
-        if triggers and first_pid == str(os.getpid()) and hasattr(sys, "last_value"):
+        # Not after Ctrl-C: an import would make Python forget to die of the signal.
+        crashed = isinstance(getattr(sys, "last_value", None), Exception)
+        if triggers and first_pid == str(os.getpid()) and crashed:
             try:
                 _thread.start_new_thread(int, ())
             except RuntimeError:  # some releases of Python start no thread at exit
