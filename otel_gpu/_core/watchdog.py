@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from opentelemetry.util.types import AttributeValue
 
+from otel_gpu._compat import event_loops
 from otel_gpu._core import past, ranks, resolver
 from otel_gpu._core.device import DeviceUsage
 from otel_gpu._core.handle import Handle
@@ -67,14 +68,8 @@ class Watch:
         self.due = self.since + self.limit
         self.paused = False
         self.thread = threads.get_ident()
-        self.task: Callable[[], Any] | None = None
-        asyncio = sys.modules.get("asyncio")
-        if (
-            asyncio is not None
-            and asyncio._get_running_loop() is not None
-            and (task := asyncio.current_task())
-        ):
-            self.task = weakref.ref(task)
+        task = event_loops.task_of(event_loops.running())
+        self.task: Callable[[], Any] | None = task and weakref.ref(task)
 
     def close(self) -> None:
         if not self.span.measured:  # else its GPU work is watched on
@@ -104,9 +99,14 @@ def _of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
     return next(zip(*steps, strict=True))[2]  # type: ignore[no-any-return]
 
 
+def innermost_frames() -> dict[int, FrameType]:
+    """By thread."""
+    return _of_all_threads(sys._current_frames)
+
+
 def frames_of(thread: int | None) -> list[tuple[FrameType, int]]:
     """Each with its line, outermost first. Empty once the thread has ended."""
-    top = _of_all_threads(sys._current_frames).get(thread or 0)
+    top = innermost_frames().get(thread or 0)
     return [] if top is None else list(traceback.walk_stack(top))[::-1]
 
 
@@ -148,17 +148,16 @@ def export(
 def _turn() -> float | None:
     global _parked
     _check()
-    for check in checks.copy():
-        check()
+    pauses = [check() or 1.0 for check in checks.copy()]
     _parked = True  # set before the look at the watches, so that none is missed
     if _watches:
         _parked = False
-        return _INTERVAL
-    return 1.0 if checks else None
+        pauses.append(_INTERVAL)
+    return min(pauses, default=None)
 
 
-#: Called at least once a second. Call `start` after adding one.
-checks: list[Callable[[], None]] = []
+#: Called at least once a second, or within the seconds that they give. Call `start` after adding one.
+checks: list[Callable[[], float | None]] = []
 _watches: dict[Watch, None] = {}
 _loop = Loop("watchdog", _turn)
 _parked = True

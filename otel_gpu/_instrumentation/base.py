@@ -10,6 +10,7 @@ from typing import Any
 
 from otel_gpu._compat.dynamo import compiling, keep_dynamo_out
 from otel_gpu._config.variables import Variable
+from otel_gpu._core import active
 from otel_gpu._core.components import Component
 from otel_gpu._util import imports
 from otel_gpu._util.log import own_failure
@@ -45,6 +46,11 @@ class Instrumentation(Component):
 
     def uninstall(self) -> None:
         """Ends what `patches` does not know of. It comes before they are undone."""
+
+    def observe(self, observer: active.Observer) -> None:
+        """Offers it each span that opens from now on. A second call changes nothing."""
+        if self.patches is not None and observer not in active.observers:
+            self.patches.append(active.observers, observer)
 
 
 def when_imported(patches: Patches, name: str, action: Callable[[ModuleType], None]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from otel_gpu._config import settings, state
 from otel_gpu._core import components, outputs, tracers
 from otel_gpu._instrumentation.base import RUN, Instrumentation, requested
+from otel_gpu._instrumentation.hardware.host import host
 from otel_gpu._instrumentation.hardware.watch import hardware
 from otel_gpu._instrumentation.libraries.diffusers import Diffusers
 from otel_gpu._instrumentation.libraries.sentence_transformers import SentenceTransformers
@@ -17,6 +18,7 @@ from otel_gpu._instrumentation.runtime.hangs import Hangs
 from otel_gpu._instrumentation.runtime.life import life
 from otel_gpu._instrumentation.runtime.provider import StandInProvider
 from otel_gpu._instrumentation.runtime.sigterm import Sigterm
+from otel_gpu._instrumentation.runtime.stacks import stacks
 from otel_gpu._instrumentation.runtime.threads import Threads
 from otel_gpu._instrumentation.torch.autosteps import FoundSteps
 from otel_gpu._instrumentation.torch.backward import Backward
@@ -46,6 +48,8 @@ TABLE: tuple[Instrumentation, ...] = (
     Threads(),
     Hangs(),
     life,
+    stacks,
+    host,
     hardware,
     Sigterm(),
     Children(),

@@ -87,9 +87,8 @@ class Hangs(Instrumentation, outputs.Output):
         if span.unfinished or span.error_type == "KeyboardInterrupt" or span.gpu.unmeasured == "timeout":
             return
         if span.step is not None:
-            if (last := self._last_step) is None and self.patches is not None:
-                if self._note_thread not in active.observers:  # only now, so that a service pays nothing
-                    self.patches.append(active.observers, self._note_thread)
+            if (last := self._last_step) is None:
+                self.observe(self._note_thread)  # only now, so that a service pays nothing
                 watchdog.start()
             self._intervals.append(span.end_ns - (span.start_ns if last is None else last.end_ns))
             self._last_step, self._terminated = span._replace(exported=None), False

@@ -1,0 +1,39 @@
+"""Private names of `asyncio`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from otel_gpu._compat import falls_back
+
+_OVERDUE_S = 0.02
+_UNSEEN = "blocked event loops will not be seen"
+
+
+def running() -> Any:
+    """This thread's loop, or None."""
+    module = sys.modules.get("_asyncio")  # unlike `asyncio`, it is never half imported
+    return module and module._get_running_loop()
+
+
+def task_of(loop: Any) -> Any:
+    """The task that it is running, or None."""
+    return loop and sys.modules["asyncio"].current_task(loop)
+
+
+@falls_back(False, _UNSEEN)
+def has_work_due(loop: Any, own_callbacks: int) -> bool:
+    """From any thread. Of a loop that is not asyncio's own, such as uvloop, only its tasks are known."""
+    if not isinstance(loop, (asyncio := sys.modules["asyncio"]).BaseEventLoop):
+        return len(asyncio.all_tasks(loop)) > 1
+    overdue = loop.time() - _OVERDUE_S
+    timers = (timer for timer in loop._scheduled[:100] if not timer.cancelled())  # a heap
+    return len(loop._ready) > own_callbacks or any(timer.when() < overdue for timer in timers)
+
+
+@falls_back(False, _UNSEEN)
+def has_input(loop: Any) -> bool:
+    """On the loop's own thread: whether a socket is ready, other than the one that wakes the loop."""
+    selector = getattr(loop, "_selector", None)
+    return selector is not None and any(key.fd != loop._ssock.fileno() for key, _ in selector.select(0))
