@@ -58,6 +58,10 @@ class Span(NamedTuple):
     def is_unfinished(self) -> bool:
         return self.attributes.get(names.UNFINISHED) is True
 
+    @property
+    def is_overlapped(self) -> bool:
+        return self.attributes.get(names.GPU_OVERLAPPED) is True
+
     def amount(self, key: str) -> float | None:
         return amount(self.attributes.get(key))
 

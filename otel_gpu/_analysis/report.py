@@ -30,7 +30,7 @@ from otel_gpu._analysis.phrases import listed
 from otel_gpu._analysis.readers import dumps, sources
 from otel_gpu._analysis.readers.files import Warn
 from otel_gpu._analysis.requests import Requests
-from otel_gpu._analysis.results import Finding, Section
+from otel_gpu._analysis.results import Finding, RankMap, Section
 from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.runs import history
 from otel_gpu._analysis.runs.history import Overview
@@ -63,6 +63,8 @@ _FATAL = (
     "silent_rank",
     "hang",
     "nonfinite",
+    "errors",
+    "regression",
 )
 _STATUS_ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE, names.PROCESS_ROLE)
 
@@ -108,11 +110,12 @@ class Report:
     def against(self, earlier: Report, limit: float | None) -> Report:
         comparison = baseline.compare(earlier.figures, self.figures, limit)
         sections = [baseline.section(comparison), *self.sections]
-        return dataclasses.replace(self, comparison=comparison, sections=sections)
+        findings = sorted([*self.findings, *filter(None, [comparison.finding])], key=_by_cost)
+        return dataclasses.replace(self, comparison=comparison, sections=sections, findings=findings)
 
     def to_json(self) -> str:
         def known(value: Any) -> dict[str, Any]:
-            pairs = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+            pairs = ((one.name, getattr(value, one.name)) for one in dataclasses.fields(value) if one.repr)
             return {name: item for name, item in pairs if item is not None}
 
         whole: dict[str, object] = {
@@ -215,15 +218,22 @@ class _Reading:
         keys = {key: value for result in results for key, value in result.json.items()}
         waits = {label.name for label in run.store.labels if label.role not in (Role.WORK, Role.STEP)}
         sections = [result.section for result in results if result.section]
+        maps = (block for one in sections for block in one.blocks if isinstance(block, RankMap))
+        work = {
+            (row.name, rank): ms
+            for one in maps
+            for row in one.rows
+            if not row.waiting
+            for rank, ms in row.ms.items()
+        }
+        spent = keys.get("budget")
         return Report(
             run.rows,
             sorted(run.findings, key=_by_cost),
             [line for result in results for line in result.unknowns] + notes,
             [history.section(runs, chosen), *sections] if runs[1:] else sections,
             keys | {"runs": runs},
-            baseline.Figures(
-                run.rows, found if isinstance(found := keys.get("budget"), budget.Budget) else None, waits
-            ),
+            baseline.Figures(run.rows, spent if isinstance(spent, budget.Budget) else None, waits, work),
             runs[chosen] if runs else None,
             0 if run.rows else read,
         )

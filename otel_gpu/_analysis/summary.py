@@ -6,7 +6,7 @@ import struct
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from otel_gpu._analysis.levels import Device, Levels, device_of
@@ -14,7 +14,8 @@ from otel_gpu._analysis.model import Span, amount
 from otel_gpu._model import names
 
 _Key = tuple[str, str, bool]  # a span's name, its module's class, and whether it is in an evaluation
-_HELD = struct.Struct("=32sq5d??")
+_HELD = struct.Struct("=32sq5d4?")
+_SAMPLE = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Times:
     p99: float
     max: float
     total: float
+    #: Up to a thousand of the times, evenly spread. The JSON leaves it out.
+    sample: Sequence[float] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,19 +53,35 @@ class Row:
     slowest_trace_id: str | None
     busy: float | None  # the share of its GPU time in which the stream had work
     span_name: str | None  # if `name` has the module's class, or `evaluation`, added to it
+    cancelled: int | None
+    overlapped: int | None  # how many calls shared their device with another span
+    #: True if most did. Only then are they in `gpu_ms`, `peak_bytes` and `busy`.
+    includes_overlap: bool | None
 
 
+@dataclass(slots=True)
+class _Usage:
+    """What some calls used of their devices."""
+
+    count: int = 0
+    times: array[float] = field(default_factory=lambda: array("d"))
+    peak: float = -1
+    idle_ms: float = 0.0
+    watched_ms: float = 0.0
+
+
+@dataclass(slots=True)
 class _Calls:
     """The calls of one name and class on one rank."""
 
-    __slots__ = ("count", "errors", "gpu", "host", "idle_ms", "peak", "slowest", "unfinished", "watched_ms")
-
-    def __init__(self) -> None:
-        self.count = self.errors = self.unfinished = 0
-        self.host, self.gpu = array("d"), array("d")
-        self.peak: int | None = None
-        self.slowest = -1.0, ""
-        self.idle_ms = self.watched_ms = 0.0
+    count: int = 0
+    errors: int = 0
+    unfinished: int = 0
+    cancelled: int = 0
+    host: array[float] = field(default_factory=lambda: array("d"))
+    alone: _Usage = field(default_factory=_Usage)
+    overlapped: _Usage = field(default_factory=_Usage)
+    slowest: tuple[float, str] = (-1.0, "")
 
 
 class Summary:
@@ -85,6 +104,8 @@ class Summary:
             _figure(get(names.MEMORY_END)),
             span.failed,
             get(names.UNFINISHED) is True,
+            get(names.CANCELLED) is True,
+            get(names.GPU_OVERLAPPED) is True,
         )
         key, device = (span.name, module_class(span), False), device_of(span)
         if span.role == names.FORWARD_ROLE:
@@ -96,25 +117,28 @@ class Summary:
 
     def _count(
         self, key: _Key, device: Device, trace_id: str, end: int, ms: float, gpu_ms: float, idle_ms: float,
-        peak: float, level: float, failed: bool, unfinished: bool,
+        peak: float, level: float, failed: bool, unfinished: bool, cancelled: bool, overlapped: bool,
     ) -> None:  # fmt: skip
         """A figure is negative if it is unknown."""
         calls = self._calls[key][device[1]]
         calls.count += 1
         calls.errors += failed
-        if peak >= 0 and (calls.peak is None or peak > calls.peak):
-            calls.peak = int(peak)
-        if unfinished:
-            calls.unfinished += 1
+        usage = calls.overlapped if overlapped else calls.alone
+        usage.count += peak >= 0 or gpu_ms >= 0
+        if peak > usage.peak:
+            usage.peak = peak
+        if unfinished or cancelled:
+            calls.unfinished += unfinished
+            calls.cancelled += not unfinished
             return
         calls.host.append(ms)
         if gpu_ms >= 0:
-            calls.gpu.append(gpu_ms)
+            usage.times.append(gpu_ms)
             if gpu_ms > ms:
                 ms = gpu_ms
             if idle_ms >= 0:
-                calls.idle_ms += min(idle_ms, gpu_ms)
-                calls.watched_ms += gpu_ms
+                usage.idle_ms += min(idle_ms, gpu_ms)
+                usage.watched_ms += gpu_ms
         if ms >= calls.slowest[0]:
             calls.slowest = max(calls.slowest, (ms, trace_id))
         if level >= 0:
@@ -144,24 +168,40 @@ class Summary:
         by_rank = self._calls[key]
         everyone = by_rank.values()
         growths = (levels.growth_per_call() for levels in self._levels.get(key, {}).values())
-        watched_ms = sum(calls.watched_ms for calls in everyone)
+        overlapped = sum(calls.overlapped.count for calls in everyone)
+        shared = overlapped > sum(calls.alone.count for calls in everyone)
+
+        def usages(some: Iterable[_Calls]) -> list[_Usage]:
+            return [one for calls in some for one in (calls.alone, calls.overlapped)[: 1 + shared]]
+
+        def figures(*some: _Calls) -> tuple[Times | None, Times | None, int | None]:
+            host = _times(chain.from_iterable(calls.host for calls in some))
+            gpu = _times(chain.from_iterable(one.times for one in usages(some)))
+            peak = max(one.peak for one in usages(some))
+            return host, gpu, int(peak) if peak >= 0 else None
+
+        host_ms, gpu_ms, peak_bytes = figures(*everyone)
+        idle_ms = sum(one.idle_ms for one in usages(everyone))
+        watched_ms = sum(one.watched_ms for one in usages(everyone))
         return Row(
             name=name,
             count=sum(calls.count for calls in everyone),
             errors=sum(calls.errors for calls in everyone),
             unfinished=sum(calls.unfinished for calls in everyone),
-            host_ms=_times(chain.from_iterable(calls.host for calls in everyone)),
-            gpu_ms=_times(chain.from_iterable(calls.gpu for calls in everyone)),
-            peak_bytes=max((calls.peak for calls in everyone if calls.peak is not None), default=None),
+            host_ms=host_ms,
+            gpu_ms=gpu_ms,
+            peak_bytes=peak_bytes,
             growth_bytes_per_call=max((growth for growth in growths if growth is not None), default=None),
             ranks=[
-                RankRow(rank, calls.count, _times(calls.host), _times(calls.gpu), calls.peak)
+                RankRow(rank, by_rank[rank].count, *figures(by_rank[rank]))
                 for rank in sorted(rank for rank in by_rank if rank is not None)
-                for calls in [by_rank[rank]]
             ],
             slowest_trace_id=max(calls.slowest for calls in everyone)[1] or None,
-            busy=round(1 - sum(calls.idle_ms for calls in everyone) / watched_ms, 4) if watched_ms else None,
+            busy=round(1 - idle_ms / watched_ms, 4) if watched_ms else None,
             span_name=None if name == key[0] else key[0],
+            cancelled=sum(calls.cancelled for calls in everyone) or None,
+            overlapped=overlapped or None,
+            includes_overlap=shared or None,
         )
 
 
@@ -179,11 +219,12 @@ def module_class(span: Span) -> str:
 def _times(values: Iterable[float]) -> Times | None:
     if not (ordered := sorted(values)):
         return None
-    figures = *(_percentile(ordered, share) for share in (0.5, 0.95, 0.99)), ordered[-1], sum(ordered)
-    return Times(len(ordered), *(round(figure, 6) for figure in figures))
+    p50, p95, p99, longest = (round(percentile(ordered, share), 6) for share in (0.5, 0.95, 0.99, 1))
+    sample = array("d", ordered[:: 1 + len(ordered) // _SAMPLE])
+    return Times(len(ordered), p50, p95, p99, longest, round(sum(ordered), 6), sample)
 
 
-def _percentile(ordered: Sequence[float], share: float) -> float:
+def percentile(ordered: Sequence[float], share: float) -> float:
     """Interpolates between neighbours, as NumPy does by default."""
     index, fraction = divmod(share * (len(ordered) - 1), 1)
     low = ordered[int(index)]

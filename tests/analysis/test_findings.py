@@ -268,6 +268,24 @@ def test_without_idle_times_utilization_stands_in(found, used, count):
     )
 
 
+def test_samples_of_utilization_in_a_few_long_calls_do_not_speak_for_the_rest(found):
+    def calls(usual_ms):
+        sampled = [span("infer", 9000 * n, 1500, gpu=1500.0, more={"gpu.utilization": 0.0}) for n in range(3)]
+        return sampled + [span("infer", 30_000 + 2000 * n, usual_ms, gpu=usual_ms) for n in range(50)]
+
+    assert "gpu_starved" not in kinds(found(calls(20.0)))
+    assert "gpu_starved" in kinds(found(calls(1400.0)))
+
+
+@pytest.mark.parametrize(
+    ("more", "starved"),
+    [({"gpu.utilization": 0.1}, 1), ({"gpu.utilization": 1.0}, 0), ({"gpu.overlapped": True}, 0)],
+)
+def test_an_idle_stream_on_a_busy_or_shared_card_is_not_starved(found, more, starved):
+    calls = [span("predict", 150 * n, 150, gpu=150.0, more={"gpu.idle_ms": 149.0, **more}) for n in range(15)]
+    assert kinds(found(calls)) == ["gpu_starved"] * starved
+
+
 def service(slow_child=None, slow_more=(), slow_ms=200, seed=0):
     """A hundred requests, of which each tenth is slow. Their `user` and `id` explain nothing."""
     rng, spans = random.Random(seed), []

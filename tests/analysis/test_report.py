@@ -191,3 +191,28 @@ def test_a_guard_that_could_not_guard_is_an_error(saved):
         status, _, err = cli("report", run, *words)
         assert status == 2
         assert cause in err
+
+
+def test_cancelled_calls_are_counted_and_not_timed(saved):
+    cancelled = [span("a", 5, 50, more={"otel_gpu.cancelled": True}) for _ in range(3)]
+    path = saved(span("a", 0, 2), *cancelled)
+    row = rows(path)["a"]
+    assert (row["count"], row["cancelled"], row["errors"], row["host_ms"]["max"]) == (4, 3, 0, 2)
+    assert "cancelled" in cli("report", path).out
+    assert "a [cancelled]" in cli("show", path).out
+
+
+def test_overlap_is_left_out_of_a_row_or_else_marked_in_every_output(saved, tmp_path):
+    more = {"gpu.overlapped": True, "gpu.queue_ms": 0.0}
+    shared = [span("a", 5, 1, gpu=80.0, peak=4 * MIB, more=more) for _ in range(2)]
+    path = saved(*shared, *(span("a", 0, 1, gpu=20.0, peak=MIB) for _ in range(3)))
+    row = rows(path)["a"]
+    assert (row["overlapped"], row["gpu_ms"]["max"], row["peak_bytes"]) == (2, 20, MIB)
+    assert "shared the device with another span: a (2)" in cli("report", path).out
+    path = saved(*shared)
+    assert rows(path)["a"]["includes_overlap"] is True
+    table = cli("report", path, "--html", tmp_path / "a.html").out
+    waterfall = cli("show", path, "--perfetto", tmp_path / "a.json").out
+    for text in (table, waterfall, (tmp_path / "a.html").read_text()):
+        assert min(text.count("~80.0 ms"), text.count("~4.00 MiB")) >= 1
+    assert "a [overlapped]" in (tmp_path / "a.json").read_text()

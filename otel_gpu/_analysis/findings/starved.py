@@ -6,7 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
+from typing import NamedTuple
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.model import Span
@@ -19,7 +20,7 @@ from otel_gpu._model import names
 
 #: Idle time is sampled, and good to a tenth of a span's length.
 _MIN_IDLE = 0.25
-_LOW_UTILIZATION = 0.5
+_LOW_UTILIZATION, _BUSY = 0.5, 0.75
 #: NVML averages over up to a second, so a shorter call's figure includes the pause before it.
 _NVML_WINDOW_MS = 1000
 _MIN_SAMPLES = 3
@@ -48,25 +49,33 @@ class _Idle:
         return run.unless_all([rank for rank, ms in self.ranks.items() if ms >= max(self.ranks.values()) / 3])
 
 
+class _Sample(NamedTuple):
+    """A call during which NVML was asked for the card's utilization."""
+
+    start: int
+    name: str
+    used: float
+    ms: float
+    trace_id: str
+
+
 class Starved(Analysis):
     def __init__(self) -> None:
         self._idle: dict[Key, dict[int, float]] = defaultdict(dict)  # by span id
-        # From NVML, for each call: its start, name, unused time, whole time and trace.
-        self._unused: dict[Key, list[tuple[int, str, float, float, str]]] = defaultdict(list)
+        self._samples: dict[Key, list[_Sample]] = defaultdict(list)
 
     def wants(self, attributes: Collection[str]) -> bool:
         return names.GPU_IDLE_MS in attributes or names.GPU_UTILIZATION in attributes
 
     def add(self, span: Span) -> None:
-        if span.gpu_ms is None:
+        if span.gpu_ms is None or span.is_overlapped:
             return
         if (ms := span.amount(names.GPU_IDLE_MS)) is not None:
             self._idle[span.rank, span.process][hash(span.id)] = min(ms, span.gpu_ms)
-        elif (used := span.amount(names.GPU_UTILIZATION)) is not None and (
-            names.STEP in span.attributes or span.gpu_ms >= _NVML_WINDOW_MS
-        ):
-            call = span.start, span.name, max(0, 1 - used) * span.gpu_ms, span.gpu_ms, span.trace_id
-            self._unused[span.rank, span.process].append(call)
+        if (used := span.amount(names.GPU_UTILIZATION)) is not None:
+            self._samples[span.rank, span.process].append(
+                _Sample(span.start, span.name, min(1, used), span.gpu_ms, span.trace_id)
+            )
 
     def finish(self, run: Run) -> Result:
         # While a job connects its ranks and compiles, every GPU waits.
@@ -74,7 +83,13 @@ class Starved(Analysis):
         for job in run.jobs:
             for rank, track in job.tracks.items():
                 warm.setdefault((track.rank, track.records.process), job.warm_since(rank))
-        return Result(list(self._measured(run, warm) if self._idle else self._estimated(run, warm)))
+        # Long calls hold most of the samples, and do not speak for the usual ones.
+        usual = {row.span_name or row.name: row.gpu_ms.p50 for row in run.rows[::-1] if row.gpu_ms}
+        for key, samples in self._samples.items():
+            samples[:] = [
+                one for one in samples if one.start >= warm[key] and one.ms <= 2 * usual.get(one.name, 0)
+            ]
+        return Result(list(self._measured(run, warm) if self._idle else self._estimated(run)))
 
     def _measured(self, run: Run, warm: dict[Key, int]) -> Iterator[Finding]:
         by_name: dict[str, _Idle] = defaultdict(_Idle)
@@ -90,6 +105,10 @@ class Starved(Analysis):
         total_ms = sum(wall_ms[rank] for rank in ranks) if ranks else total_ms
         # Several spans can each leave it idle for a little.
         starving = sum(one.ms for one in by_name.values() if one.ms >= _MIN_IDLE * one.of_ms)
+        # Idle time is one stream's. A card that was busy all the same had its work on another.
+        used = [one.used for key in self._idle if not ranks or key[0] in ranks for one in self._samples[key]]
+        if used and fmean(used) >= _BUSY and worst.ms > (1 - fmean(used) + _MIN_IDLE / 2) * total_ms:
+            return
         if worst.ms >= _MIN_IDLE * worst.of_ms > 0 and starving >= MIN_SHARE * total_ms > 0:
             share = min(1.0, worst.ms / total_ms)
             summary = (
@@ -98,12 +117,13 @@ class Starved(Analysis):
             )
             yield Finding("gpu_starved", summary, _ADVICE, worst.example[1], ranks, name, None, share)
 
-    def _estimated(self, run: Run, warm: dict[Key, int]) -> Iterator[Finding]:
+    def _estimated(self, run: Run) -> Iterator[Finding]:
         by_name: dict[str, _Idle] = defaultdict(_Idle)
-        for key, calls in self._unused.items():
-            for start, name, ms, of_ms, trace_id in calls:
-                if start >= warm[key]:
-                    by_name[name].add(key[0], ms, of_ms, trace_id)
+        steps = {label.name for label in run.store.labels if label.role == Role.STEP}
+        for (rank, _), samples in self._samples.items():
+            for one in samples:
+                if one.ms >= _NVML_WINDOW_MS or (one.ms and one.name in steps):
+                    by_name[one.name].add(rank, (1 - one.used) * one.ms, one.ms, one.trace_id)
         if not by_name:
             return
         name, unused = max(by_name.items(), key=lambda item: item[1].ms)
@@ -136,7 +156,7 @@ def _own_idle_times(records: Records, idle: dict[int, float], by_name: dict[str,
         if record.parent in known:
             known.add(record.id)
             continue
-        if label.span_role in CAUSES or label.role not in (Role.WORK, Role.STEP):
+        if label.span_role in (*CAUSES, names.MODEL_ROLE) or label.role not in (Role.WORK, Role.STEP):
             known.add(record.id)
         elif record.id not in idle and not 0.5 < record.ms / usual_ms.get(record.label, math.inf) < 2:
             continue

@@ -17,7 +17,7 @@ _STACKS = 4
 ATTRIBUTES = frozenset(
     {names.STEP, names.NONFINITE, names.ERROR_TYPE, names.UNFINISHED, names.STALLED_SPAN, names.STALL_SIDE}
     | {names.GPU_UNMEASURED, names.GPU_OVERLAPPED, names.GPU_IDLE_MS, names.GPU_QUEUE_MS, names.TIMELINE}
-    | {names.MEMORY_PEAK, names.OPERATION, names.ASYNC, names.GPU_THROTTLED, names.ENDED_BY}
+    | {names.MEMORY_PEAK, names.OPERATION, names.ASYNC, names.GPU_THROTTLED, names.ENDED_BY, names.CANCELLED}
 )
 
 
@@ -33,6 +33,8 @@ def remarks(span: Span) -> Iterator[str]:
         yield str(attributes.get(names.ERROR_TYPE, "error"))
     if span.is_unfinished:
         yield "unfinished"
+    if attributes.get(names.CANCELLED) is True:
+        yield "cancelled"
     if attributes.get(names.NONFINITE) is True:
         yield "not finite"
     if reasons := attributes.get(names.GPU_THROTTLED):
@@ -50,7 +52,7 @@ def host_time(span: Span) -> str:
 def gpu_time(span: Span) -> str:
     if span.gpu_ms is None:
         return str(span.attributes.get(names.GPU_UNMEASURED, ABSENT))
-    return "~" * (span.attributes.get(names.GPU_OVERLAPPED) is True) + duration(span.gpu_ms)
+    return "~" * span.is_overlapped + duration(span.gpu_ms)
 
 
 def busy_share(span: Span) -> str:
@@ -59,7 +61,8 @@ def busy_share(span: Span) -> str:
 
 
 def peak_memory(span: Span) -> str:
-    return size(span.amount(names.MEMORY_PEAK))
+    peak = span.amount(names.MEMORY_PEAK)
+    return "~" * (span.is_overlapped and peak is not None) + size(peak)
 
 
 def errors(nodes: list[Node]) -> list[str]:
@@ -97,7 +100,7 @@ def stacks_in(nodes: list[Node]) -> list[tuple[str, list[str]]]:
 
 
 def notes(nodes: list[Node], timeline: Timeline) -> Iterator[str]:
-    if any(node.span.attributes.get(names.GPU_OVERLAPPED) is True for node in nodes):
+    if any(node.span.is_overlapped for node in nodes):
         yield "~ Another span was open on that device: time and memory may include its work."
     if any(node.span.attributes.get(names.GPU_UNMEASURED) == "no_device" for node in nodes):
         yield "no_device: the process was not using a CUDA device."

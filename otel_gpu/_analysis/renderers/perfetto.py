@@ -41,7 +41,11 @@ def render(nodes: list[Node]) -> str:
                 tid += 1
                 events += _metadata("thread", track + f" ({number})" * (number > 1), tid, pid=pid, tid=tid)
                 events += (
-                    {"ph": "X", "name": span.name, "pid": pid, "tid": tid, "args": _finite(span.attributes)}
+                    {
+                        "ph": "X",
+                        "name": span.name + " [overlapped]" * (span.is_overlapped and track != "host"),
+                    }
+                    | {"pid": pid, "tid": tid, "args": _finite(span.attributes)}
                     | {"ts": (start - origin) / 1000, "dur": (end - start) / 1000}
                     for start, end, span in lane
                 )
