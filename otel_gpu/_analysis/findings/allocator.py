@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 
 from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.model import Process, Span, amount
-from otel_gpu._analysis.results import Finding, Result
+from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.summary import Row
 from otel_gpu._model import names
@@ -17,7 +18,7 @@ from otel_gpu._util.text import counted, size
 
 #: Retries in fewer of a span's calls than this cost too little to mention.
 _MIN_SHARE_OF_CALLS = 0.01
-_REQUEST = re.compile(r"Tried to allocate ([\d.]+ \w+)")
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
 @dataclass
@@ -76,16 +77,21 @@ class Allocator(Analysis):
         name = None if span.role == names.PROCESS_ROLE else span.name
         summary = f"{name or 'The program'} ran out of GPU memory{phrases.on_ranks(ranks)}"
         summary += ("" if step is None else f" {'in' if name else 'after'} step {step}") + where
-        if (requested := span.amount(names.MEMORY_REQUESTED)) is not None:
+        text = fatal[0].error[1] if fatal else span.message
+        if requested := _requested(span, text):
             summary += f", asking for {size(requested)}"
-        elif request := _REQUEST.search(span.message):
-            summary += f", asking for {request[1]}"
         if (held := span.amount(names.MEMORY_PEAK)) is not None:
             total = span.amount(names.MEMORY_TOTAL)
             summary += f" with up to {size(held)}{f' of {size(total)}' if total else ''} in use"
         advice = (
             "Lower the batch size or the sequence length, or use activation checkpointing or a smaller type."
         )
+        if unused := _fragmented(span, text):
+            summary += f", while {size(unused)} were reserved but unused: the memory is fragmented"
+            advice = (
+                "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True or, where that is not supported, "
+                "max_split_size_mb:128."
+            )
         if row := _grown(run):
             summary += f"; before that, memory grew by {size(row.growth_bytes_per_call)} with each call of {row.name}"
             advice = "Look for tensors that are kept from one call to the next, and move them to the host or drop them."
@@ -130,6 +136,26 @@ class Allocator(Analysis):
                 span.name,
                 run.step_of(span),
             )
+
+
+def _bytes_in(text: str, phrase: str) -> float | None:
+    """The size that stands for `{}` in a phrase of PyTorch's message."""
+    found = re.search(phrase.format(rf"(\d+(?:\.\d+)?) ({'|'.join(_UNITS)})"), text)
+    return float(found[1]) * _UNITS[found[2]] if found else None
+
+
+def _requested(span: Span, text: str) -> float | None:
+    return span.amount(names.MEMORY_REQUESTED) or _bytes_in(text, "Tried to allocate {}")
+
+
+def _fragmented(span: Span, text: str) -> float:
+    """The bytes that were reserved but unused, if they are many, and the request would have fitted with them."""
+    total = span.amount(names.MEMORY_TOTAL) or _bytes_in(text, "total capacity of {}") or 0
+    unused, free = _bytes_in(text, "{} is reserved by PyTorch but"), _bytes_in(text, "of which {} is free")
+    if unused is None and (reserved := span.amount(names.MEMORY_RESERVED)):
+        unused, free = reserved - (span.amount(names.MEMORY_PEAK) or reserved), total - reserved
+    fits = (unused or 0) + (free or 0) >= (_requested(span, text) or math.inf)
+    return unused if unused and fits and unused >= MIN_SHARE * total > 0 else 0
 
 
 def _grown(run: Run) -> Row | None:
