@@ -23,13 +23,18 @@ def task_of(loop: Any) -> Any:
 
 
 @falls_back(False, _UNSEEN)
-def has_work_due(loop: Any, own_callbacks: int) -> bool:
-    """From any thread. Of a loop that is not asyncio's own, such as uvloop, only its tasks are known."""
+def has_work_due(loop: Any, ours: object) -> bool:
+    """From any thread, and apart from calls of methods of `ours`. Of uvloop and its like, only the tasks are known."""
     if not isinstance(loop, (asyncio := sys.modules["asyncio"]).BaseEventLoop):
         return len(asyncio.all_tasks(loop)) > 1
     overdue = loop.time() - _OVERDUE_S
     timers = (timer for timer in loop._scheduled[:100] if not timer.cancelled())  # a heap
-    return len(loop._ready) > own_callbacks or any(timer.when() < overdue for timer in timers)
+    owners = (
+        getattr(handle._callback, "__self__", None) for handle in loop._ready.copy() if not handle.cancelled()
+    )
+    return any(one is not loop and one is not ours for one in owners) or any(
+        one.when() < overdue for one in timers
+    )
 
 
 @falls_back(False, _UNSEEN)

@@ -12,7 +12,7 @@ from otel_gpu._instrumentation.hardware.watch import hardware
 from otel_gpu._instrumentation.libraries.diffusers import Diffusers
 from otel_gpu._instrumentation.libraries.sentence_transformers import SentenceTransformers
 from otel_gpu._instrumentation.libraries.transformers import Transformers
-from otel_gpu._instrumentation.runtime.children import Children
+from otel_gpu._instrumentation.runtime.children import Children, OsExit
 from otel_gpu._instrumentation.runtime.collections import Collections
 from otel_gpu._instrumentation.runtime.hangs import Hangs
 from otel_gpu._instrumentation.runtime.life import life
@@ -53,6 +53,7 @@ TABLE: tuple[Instrumentation, ...] = (
     hardware,
     Sigterm(),
     Children(),
+    OsExit(),
     StandInProvider(),
 )
 

@@ -57,10 +57,12 @@ HOLDER_GROWTH = "gpu.memory.holder.growth_bytes"
 
 # The host
 HOST_MEMORY = "host.memory.resident_bytes"
+HOST_FILES = "host.memory.file_bytes"
 HOST_CPU_MS = "host.cpu_ms"
 HOST_CORE_WAIT_MS = "host.core_wait_ms"
 SAMPLED_FRAMES = "otel_gpu.sampled.frames"
 SAMPLED_MS = "otel_gpu.sampled.ms"
+SAMPLED_BETWEEN_MS = "otel_gpu.sampled.between_ms"
 
 # Ranks and collectives
 RANK = "distributed.rank"

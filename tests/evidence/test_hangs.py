@@ -132,3 +132,34 @@ time.sleep(60)
 """
     result = programs.run(STEPS.replace("= 1", "= 60") + code, -signal.SIGTERM, RANK=1, WORLD_SIZE=2)
     assert one(result.spans, "otel_gpu.stopped")["attributes"]["otel_gpu.stopped.by"] == "SIGTERM"
+
+
+OWN_SPANS = """
+import threading
+
+def own_spans(seconds):
+    for _ in range(10 * seconds):
+        with otel_gpu.span("export"):
+            time.sleep(0.1)
+"""
+
+
+def test_a_loop_of_the_programs_own_spans_after_training_is_no_stall(programs):
+    result = programs.run(STEPS.replace("= 1", "= 2") + OWN_SPANS + "train()\nown_spans(4)")
+    assert (named(result.spans, "otel_gpu.stall"), result.warnings) == ([], [])
+
+
+def test_a_stall_is_over_once_any_span_finishes(programs):
+    process = programs.start(STEPS + OWN_SPANS + "train()\nsys.stdin.readline()\nown_spans(600)")
+    wait_for(programs, "otel_gpu.stall")
+    print(file=process.stdin, flush=True)
+    wait_for(programs, "export", 2)
+    assert report(programs.folder)["findings"] == []
+
+
+def test_another_threads_spans_do_not_hide_a_step_that_is_stuck(programs):
+    code = "threading.Thread(target=own_spans, args=[600]).start()\ntrain()\nwith otel_gpu.step(): input()"
+    programs.start(STEPS + OWN_SPANS + code)
+    wait_for(programs, "otel_gpu.stall")
+    wait_for(programs, "export", len(wait_for(programs, "export")) + 1)
+    assert [finding["kind"] for finding in report(programs.folder)["findings"]] == ["hang"]

@@ -57,6 +57,7 @@ SOME_CHANGES = {
     "process": "sys.exit",
     "sigterm": "<signals>",
     "children": "<inheritance>",
+    "os_exit": "os._exit",
     "provider": "<provider>",
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import PureWindowsPath
@@ -80,15 +80,10 @@ class LastSeen:
         """For how long its spans go on after its last step."""
         return (self.end - self.last_step_end) / 1e6 if self.last_step_end else 0.0
 
-    @property
-    def forward_ms(self) -> float:
-        """For how long after its last step it kept finishing forward passes."""
-        if not ((records := self.life.records) and self.last_step_end):
-            return 0.0
-        labels, later = records.labels, records.by_start(self.last_step_end)
-        ends = (
-            one.end for one in later if not one.state and labels[one.label].span_role == names.FORWARD_ROLE
-        )
+    def working_ms(self, *, only_forward: bool) -> float:
+        """For how long after its last step it kept finishing spans."""
+        later = _work_after(self.life, self.last_step_end) if self.last_step_end else ()
+        ends = (one.end for one, role in later if role == names.FORWARD_ROLE or not only_forward)
         return (max(ends, default=self.last_step_end) - self.last_step_end) / 1e6
 
     @property
@@ -112,6 +107,14 @@ class LastSeen:
             if issued_at:
                 return issued_at
         return stacks.line(self.stack)
+
+
+def _work_after(life: Life, start: int) -> Iterator[tuple[Record, str]]:
+    """The spans that began later and were finished, with their roles. A stuck process still collects."""
+    if records := life.records:
+        for one in records.by_start(start):
+            if not one.state and (role := records.labels[one.label].span_role) != names.GC_ROLE:
+                yield one, role
 
 
 def find(life: Life, failure: Span | None) -> LastSeen:
@@ -197,6 +200,10 @@ def _read_reports(seen: LastSeen, reports: Sequence[Span], stalled: set[int], pr
             went_on = (
                 number is not None and seen.passed.get(label.group, 0) >= number > 0 and not label.pairwise
             )
+            if own and not (label.group or names.STALL_GPU in report.attributes):
+                # Inside a span, those of other traces may be another thread's.
+                later = _work_after(seen.life, report.end)
+                went_on = any(not report.parent or one.trace_id == report.trace_id for one, _ in later)
             if ended or went_on or not (own or report.parent):
                 continue
         seen.report, seen.end = report, max(seen.end, report.end)

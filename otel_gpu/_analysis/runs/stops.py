@@ -60,12 +60,16 @@ class Launch:
                 if rank not in self._ranks or not self._ranks[rank].wait:
                     starts.setdefault(rank, waiters)
         known = [self._ranks[rank] for rank in starts if rank in self._ranks]
-        # Ranks can wait for long while another one evaluates.
-        if long and known and all(one.forward_ms >= starts[one.rank][0].waited_ms / 2 for one in known):
+        # Ranks can wait for long while another one evaluates. Its other spans may be another thread's.
+        at_work = (
+            one.working_ms(only_forward=ended or bool(one.report)) >= starts[one.rank][0].waited_ms / 2
+            for one in known
+        )
+        if long and known and all(at_work):
             waiters = starts[known[0].rank]
             self.unknowns.append(
                 f"{phrases.ranks([one.rank for one in known]).capitalize()} had not yet "
-                f"{_joined(waiters)}, but was still running the model, so this may be no hang."
+                f"{_joined(waiters)}, but was still at work, so this may be no hang."
             )
             return
         gone = [one for one in known if not one.alive]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import mmap
 import os
+import re
 import sys
 import threading
 import time
@@ -20,21 +20,22 @@ from otel_gpu._util.patching import Patches
 _SHORT_NS, _SHORT_SPANS_NS = 10_000_000, 100_000_000
 #: A thread's wait for a core is read again once it has been off its core for this long.
 _OFF_CORE_NS = 1_000_000
+_WAITED = re.compile(rb"\A[1-9]\d* (\d+)")  # a sandbox may give only zeros
+_RESIDENT_KIB = re.compile(rb"\n(?:VmRSS|RssFile):\s*(\d+)")
 
 _cpu_ns = functools.partial(time.thread_time_ns)
 _libc = functools.cache(lambda: ctypes.PyDLL(None))
 
 
-def _second_number(path: bytes) -> int | None:
-    """Of a file in /proc. Python's own calls would give up the GIL, and might wait 5 ms for it each."""
+def _numbers(path: bytes, pattern: re.Pattern[bytes]) -> list[int]:
+    """From a file in /proc. Python's own calls would give up the GIL, and might wait 5 ms for it each."""
     if sys.platform != "linux" or (file := _libc().open(path, os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        return None
+        return []
     try:
-        _libc().read(file, text := ctypes.create_string_buffer(128), ctypes.c_size_t(127))
+        _libc().read(file, text := ctypes.create_string_buffer(4096), ctypes.c_size_t(4095))
     finally:
         _libc().close(file)
-    words = text.value.split()
-    return int(words[1]) if len(words) > 1 and words[0] != b"0" else None  # a sandbox's has only zeros
+    return list(map(int, pattern.findall(text.value)))
 
 
 class _Thread:
@@ -48,7 +49,8 @@ class _Thread:
         """The time, its CPU time and its wait for a core. That wait can't grow while the thread runs."""
         cpu = _cpu_ns()
         if now - cpu - self._off_core_ns > _OFF_CORE_NS:
-            self._off_core_ns, self._waited_ns = now - cpu, _second_number(b"/proc/thread-self/schedstat")
+            self._off_core_ns = now - cpu
+            self._waited_ns = min(_numbers(b"/proc/thread-self/schedstat", _WAITED), default=None)
         return now, cpu, self._waited_ns
 
 
@@ -90,8 +92,9 @@ class _Usage:
                 found[names.HOST_CORE_WAIT_MS] = (
                     min(waited - waited_before, now - began - busy) // 1000 / 1000
                 )
-        if span.recording and (pages := _second_number(b"/proc/self/statm")):
-            found[names.HOST_MEMORY] = pages * mmap.PAGESIZE
+        if span.recording:
+            sizes = (kib * 1024 for kib in _numbers(b"/proc/self/status", _RESIDENT_KIB))
+            found.update(zip((names.HOST_MEMORY, names.HOST_FILES), sizes, strict=False))
         span.span.set_attributes(found)
 
 

@@ -61,23 +61,23 @@ class Loop:
             start_ns = since + INTERVAL_NS // 2 if was_late else (since + now) // 2
             wait = self._wait = _Wait(start_ns, was_late)
             if was_late:
-                self._see(loop, wait, own_callbacks=0)
+                self._see(loop, wait)
             elif task := event_loops.task_of(loop):
                 wait.turns[id(task)] += 1
             with contextlib.suppress(RuntimeError):  # it has closed
                 loop.call_soon_threadsafe(self._answer, wait)
         elif now - wait.asked_ns >= INTERVAL_NS / 2 * len(wait.seen) ** 1.5:  # ever more rarely
-            self._see(loop, wait, own_callbacks=1)
+            self._see(loop, wait)
         return True
 
-    def _see(self, loop: Any, wait: _Wait, own_callbacks: int) -> None:
+    def _see(self, loop: Any, wait: _Wait) -> None:
         task, stack = event_loops.task_of(loop), watchdog.frames_of(self._thread)
         modules = {str(frame.f_globals.get("__name__")) for frame, _ in stack}
         # A notebook runs each cell on its loop.
         if stack and (task or "asyncio.events" in modules) and "ipykernel.kernelapp" not in modules:
             function = frames.own(stack[-1][0]).f_code.co_name
             parent = self._current_span(self._thread)
-            wait.others_wait = wait.others_wait or event_loops.has_work_due(loop, own_callbacks)
+            wait.others_wait = wait.others_wait or event_loops.has_work_due(loop, self)
             wait.turns[id(task) if task else function] += 1
             wait.seen.append((function, watchdog.as_text(stack), parent))
 

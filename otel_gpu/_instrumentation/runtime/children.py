@@ -1,18 +1,33 @@
-"""Has the children of `multiprocessing` export their spans as their parent does."""
+"""Has children export their spans as their parent does, and deliver them when they end."""
 
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from typing import Any
 
 from otel_gpu._compat import stdlib
+from otel_gpu._core import components, lifecycle
 from otel_gpu._export.setup import export
-from otel_gpu._instrumentation.base import CONFIGURE, Instrumentation, when_imported
-from otel_gpu._util.patching import Patches
+from otel_gpu._instrumentation.base import (
+    CONFIGURE,
+    INSTRUMENT,
+    RUN,
+    Instrumentation,
+    intercept,
+    when_imported,
+)
+from otel_gpu._util import children
+from otel_gpu._util.background import call_within
+from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
 _KEY = "otel_gpu.service_name"
 _SERVERS_THAT_SPAWN = ("uvicorn", "hypercorn", "granian")
+
+
+def is_child() -> bool:
+    return components.is_fork or children.is_of_multiprocessing()
 
 
 class _Inheritance:
@@ -54,3 +69,32 @@ class Children(Instrumentation):
 
     def uninstall(self) -> None:
         forget_inheritance()
+
+
+def _exit(original: Function, args: Args, kwargs: Kwargs) -> object:
+    """The delivery has a thread of its own, since the caller may hold any lock. Nothing keeps the child alive."""
+
+    def deliver() -> None:
+        try:
+            raise leaving
+        except SystemExit:  # which tells the process's last record its status
+            lifecycle.finish(timeout * 0.95)
+
+    status = args[0] if args else kwargs.get("status")
+    try:
+        if components.started and isinstance(status, int) and is_child():
+            (leaving := SystemExit(status)).__context__ = sys.exc_info()[1]
+            with lifecycle.exit_allowance() as timeout:
+                call_within(timeout, "os_exit", deliver)
+    finally:
+        original(*args, **kwargs)
+    return None
+
+
+class OsExit(Instrumentation):
+    name = "os_exit"
+    summary = "wraps os._exit, so that a child process delivers its spans first"
+    entries = (CONFIGURE, INSTRUMENT, RUN)
+
+    def install(self, patches: Patches) -> None:
+        intercept(patches, os, "_exit", _exit)

@@ -32,6 +32,13 @@ class Cause(NamedTuple):
         return self.by == "exception" or (self.by == "exit" and bool(self.status))
 
 
+def uncaught() -> BaseException | None:
+    """The exception that has ended the program. pytest and interactive sessions set `last_value` too, and go on."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    from_the_top = trace.tb_frame.f_back is None if trace else isinstance(error, SyntaxError)
+    return error if from_the_top and not hasattr(sys, "ps1") else None
+
+
 def _answers_sigterm(frames: _Frames) -> bool:
     """Whether one of them is the program's handler."""
     code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
@@ -111,10 +118,7 @@ class Exits:
     def cause(self) -> Cause:
         if (in_flight := sys.exc_info()[1]) is not None:  # in `finally`, or in a child of multiprocessing
             return _of_error(in_flight)
-        # pytest and interactive sessions set `last_value` too, and go on.
-        error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
-        from_the_top = trace.tb_frame.f_back is None if trace else isinstance(error, SyntaxError)
-        if error is not None and from_the_top and not hasattr(sys, "ps1"):
+        if (error := uncaught()) is not None:
             return _of_error(error)
         if self._uncaught:
             return self._uncaught[0]

@@ -22,7 +22,8 @@ from otel_gpu._core import active, components, lifecycle, outputs, ranks, watchd
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._cuda.devices import devices
 from otel_gpu._instrumentation.base import EVERY_ENTRY, Instrumentation
-from otel_gpu._instrumentation.runtime import standing
+from otel_gpu._instrumentation.runtime import exits, standing
+from otel_gpu._instrumentation.torch.issued import Communication
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._training import launch
@@ -38,7 +39,7 @@ _USUAL_STEPS = 10
 _MAX_REPORTS = 5  # for one stall, each after twice as long as the last
 #: A shorter pause before SIGTERM is worth a span only in a job with ranks.
 _STANDSTILL_S = 2.0
-#: A job that evaluates makes no steps, but is not stuck.
+#: These are progress on any thread.
 _PROGRESS = (names.FORWARD_ROLE, names.DATA_ROLE)
 #: Seconds to wait for the driver, the Flight Recorder or the exporters.
 _ANSWER_S = 1.0
@@ -70,7 +71,8 @@ class Hangs(Instrumentation, outputs.Output):
         self._progress_ns = monotonic_ns()
         self._thread = threading.main_thread().ident
         self._reports = 0
-        self._terminated = False
+        #: Whether that thread has opened a span lately.
+        self._has_moved = self._terminated = False
         self._next_look_ns = 0
         #: What was last found of a collective: nothing, that it is overdue (1), or timed out (2).
         self._urgency = 0
@@ -92,13 +94,25 @@ class Hangs(Instrumentation, outputs.Output):
                 watchdog.start()
             self._intervals.append(span.end_ns - (span.start_ns if last is None else last.end_ns))
             self._last_step, self._terminated = span._replace(exported=None), False
-        elif span.role not in _PROGRESS:
+        elif span.role not in _PROGRESS and not self._is_progress(span):
             return
         self._progress_ns, self._reports, self._urgency = monotonic_ns(), 0, 0
+
+    def _is_progress(self, span: FinishedSpan) -> bool:
+        """Any finished span is, but for those of other threads while the training's stands in a step or a wait."""
+        if span.role in (names.GC_ROLE, names.BLOCKED_ROLE) or self._quiet_s() < _STANDSTILL_S / 10:
+            return False  # the second only saves work
+        if self._has_moved:
+            self._has_moved = False
+            return True
+        busy = [*active.open_spans(), *(each for each, _ in active.in_flight())]
+        return not any(each.step is not None or isinstance(each, Communication) for each in busy)
 
     def _note_thread(self, span: ActiveSpan) -> None:
         if span.step is not None:
             self._thread = threads.get_ident()
+        if self._thread == threads.get_ident():
+            self._has_moved = True
 
     def _quiet_s(self) -> float:
         return (monotonic_ns() - self._progress_ns) / 1e9
@@ -170,7 +184,7 @@ class Hangs(Instrumentation, outputs.Output):
 
     def wrap_up(self) -> None:
         """A program that goes on to its end was not stuck. One that gets Ctrl-C may have been."""
-        if isinstance(error := getattr(sys, "last_value", None), KeyboardInterrupt):
+        if isinstance(error := exits.uncaught(), KeyboardInterrupt):
             if self._last_step is not None and self._quiet_s() >= _STANDSTILL_S and not self._terminated:
                 self._terminated = True
                 stack = watchdog.as_text(list(traceback.walk_tb(error.__traceback__)))
@@ -179,7 +193,7 @@ class Hangs(Instrumentation, outputs.Output):
                     names.LAST_STEP: self._last_step.step or 0,
                 }
                 watchdog.export(names.STOPPED_SPAN, self._progress_ns, None, stack, known)
-        elif self._reports and not self._terminated and not hasattr(sys, "last_value"):
+        elif self._reports and not self._terminated and error is None:
             self._reports = 0
             self._export(names.STOPPED_SPAN, _Place(_innermost(), {names.STOPPED_BY: "exit"}, None))
 

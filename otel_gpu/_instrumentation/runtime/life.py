@@ -20,7 +20,7 @@ from otel_gpu._model import names, values
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._model.rank import Rank
 from otel_gpu._outputs.metrics import rank_labels, span_metrics
-from otel_gpu._util import processes, threads
+from otel_gpu._util import children, processes, threads
 from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
@@ -90,9 +90,7 @@ class Life(Instrumentation, outputs.Output):
         self._tracer = tracers.for_process()  # kept, so that a later `capture()` gets no heartbeat
         self._active = self._tracer is not None
         self._check()
-        if (
-            "--multiprocessing-fork" in sys.orig_argv
-        ):  # it learns whether it is a worker only after its imports
+        if children.is_of_multiprocessing():  # it learns whether it is a worker only after its imports
             watchdog.start()
 
     def write(self, span: FinishedSpan) -> None:

@@ -24,6 +24,7 @@ from otel_gpu._compat import stdlib
 from otel_gpu._config import settings, state
 from otel_gpu._core import active, components, lifecycle
 from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation
+from otel_gpu._instrumentation.runtime.children import is_child
 from otel_gpu._training import launch
 from otel_gpu._util import threads
 from otel_gpu._util.background import Flush, Loop, call_within
@@ -150,16 +151,9 @@ def _block_during_forks() -> None:
     os.register_at_fork(before=block, after_in_parent=restore, after_in_child=restore)
 
 
-def _is_child() -> bool:
-    """A fork, or a process of `multiprocessing`. Its parent sends one SIGTERM and waits, with no SIGKILL after."""
-    spawned = "--multiprocessing-fork" in sys.orig_argv
-    parent = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)
-    return components.is_fork or spawned or parent() is not None
-
-
 class Sigterm(Instrumentation):
-    """A handler can't run while C code holds the GIL. So a child has one only where it is a rank, a server's
-    worker that is ending, or a pool's worker between two tasks."""
+    """A handler can't run while C code holds the GIL, and a child's parent sends no SIGKILL after its SIGTERM. So
+    a child has one only where it is a rank, a server's worker that is ending, or a pool's worker between tasks."""
 
     name = "sigterm"
     summary = "handles SIGTERM while it has its default action, and follows signal.signal"
@@ -170,20 +164,20 @@ class Sigterm(Instrumentation):
     def install(self, patches: Patches) -> None:
         self._poller = Loop("sigterm", self._poll)
         self._inherited_handler: object = None
+        self._follows_pool = False
         self._usable = obstacle() is None
         if self._usable:
             patches.wrap(_signal, "signal", lambda original: functools.partial(self._set_handler, original))
-            if not _is_child():
+            if not is_child():
                 self._arm()
 
     def start(self) -> None:
         if not (self._usable and self.patches is not None):
             return
-        if not _is_child():
+        if not is_child():
             self._poller.start()
-        elif self._observe_child not in active.observers:
-            self._follows_pool = False
-            self.patches.append(active.observers, self._observe_child)
+        else:
+            self.observe(self._observe_child)
 
     def uninstall(self) -> None:
         self._poller.stop()
@@ -194,7 +188,7 @@ class Sigterm(Instrumentation):
         return self._poller.stop()
 
     def after_fork(self) -> None:
-        self._poller = Loop("sigterm", self._poll)
+        self._poller, self._follows_pool = Loop("sigterm", self._poll), False
         self._inherited_handler = _signal.getsignal(signal.SIGTERM)
         if self._observe_child in active.observers:
             active.observers.remove(self._observe_child)
@@ -211,7 +205,7 @@ class Sigterm(Instrumentation):
             (action := _swap_action()).flags |= _SA_RESETHAND
             if action.handler is not None:
                 _swap_action(action)
-                if "TORCHELASTIC_RUN_ID" in os.environ and not _is_child():
+                if "TORCHELASTIC_RUN_ID" in os.environ and not is_child():
                     self._witness = _Witness()
         return True
 
@@ -247,7 +241,7 @@ class Sigterm(Instrumentation):
             had_its_own = (
                 callable(before) and before is not self._inherited_handler and before is not _HANDLER
             )
-            if had_its_own or self._poller.running or not _is_child():
+            if had_its_own or self._poller.running or not is_child():
                 self._arm()
         return before
 

@@ -48,15 +48,17 @@ class _Sampled:
         self.thread = 0
 
     def close(self) -> None:
-        span, samples = self.span, self.samples
+        span, samples, between = self.span, self.samples, None
         if span.step is not None:
             if gap := stacks.gaps.get(get_ident()):
-                samples = Counter(samples) + gap[1].copy()
+                samples = Counter(samples) + (between := gap[1].copy())
             stacks.gaps[get_ident()] = span.end_ns, Counter()
         if samples:
             places, times = zip(*samples.copy().most_common(_MAX_FRAMES), strict=True)
             span.span.set_attribute(names.SAMPLED_FRAMES, places)
             span.span.set_attribute(names.SAMPLED_MS, tuple(each / 1000 for each in times))
+            if between:
+                span.span.set_attribute(names.SAMPLED_BETWEEN_MS, tuple(between[at] / 1000 for at in places))
 
 
 class Stacks(Instrumentation):

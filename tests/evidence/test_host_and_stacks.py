@@ -1,0 +1,136 @@
+"""What the host gave a span, where Python was, and event loops that stood still."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support.programs import named, one, spans_in
+
+MIB = 2**20
+START = """
+import asyncio, ctypes, socket, threading
+otel_gpu.configure()
+
+def compute(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until: pass
+"""
+
+
+def test_steps_and_outermost_spans_have_the_hosts_figures(programs):
+    code = """
+import mmap
+open("file", "wb").write(bytes(40 * 2**20))
+kept = [mmap.mmap(os.open("file", os.O_RDWR), 0)]
+with otel_gpu.step(): pass
+compute(0.05)
+with otel_gpu.step():
+    kept += b"x" * 20 * 2**20, max(kept[0][::4096])
+
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+if not (neighbour := os.fork()):
+    compute(30)
+    os._exit(0)
+with otel_gpu.span("crowded"), otel_gpu.span("inner"):
+    compute(0.2)
+os.kill(neighbour, 9)
+with otel_gpu.span("asleep"):
+    time.sleep(0.5)
+for _ in range(2000):
+    with otel_gpu.span("tiny"): pass
+"""
+    spans = programs.run(START + code).spans
+    first, second = (step["attributes"] for step in named(spans, "step"))
+    resident, files = (
+        second[key] - first[key] for key in ("host.memory.resident_bytes", "host.memory.file_bytes")
+    )
+    assert (files / MIB, (resident - files) / MIB) == pytest.approx((40, 20), abs=6)
+    assert second["host.cpu_ms"] >= 50  # since the last step ended
+    crowded, asleep = (one(spans, name)["attributes"] for name in ("crowded", "asleep"))
+    assert 200 <= crowded["host.cpu_ms"] < 300 and crowded["host.core_wait_ms"] > 50
+    assert asleep["host.cpu_ms"] < 50
+    assert "host.cpu_ms" not in one(spans, "inner")["attributes"]
+    assert 1 <= sum("host.cpu_ms" in span["attributes"] for span in named(spans, "tiny")) < 200
+
+
+def functions(spans, times="otel_gpu.sampled.ms"):
+    found = Counter()
+    for values in (span["attributes"] for span in spans if times in span["attributes"]):
+        for frame, ms in zip(values["otel_gpu.sampled.frames"], values[times], strict=True):
+            found[frame.split()[0]] += ms
+    return found
+
+
+def test_samples_go_to_the_innermost_span_of_their_thread_or_to_the_next_step(programs):
+    code = """
+import gc, random
+def reward(): threading.Event().wait(0.4)
+def log(): time.sleep(0.4)
+def model(): time.sleep(0.4)
+@otel_gpu.span("upload")
+def upload(): time.sleep(1)
+
+gc.disable()
+random.seed(0)
+before = random.getstate()
+threading.Thread(target=upload).start()
+with otel_gpu.span("all"):
+    for _ in range(3):
+        with otel_gpu.step():
+            reward()
+            otel_gpu.span(model)()
+        log()
+assert (sys.gettrace(), sys.getprofile(), gc.isenabled(), random.getstate()) == (None, None, False, before)
+"""
+    spans = programs.run(START + code).spans
+    steps = named(spans, "step")
+    assert {name for name, _ in functions(steps).most_common(2)} == {"reward", "log"}
+    assert 500 < functions(steps)["reward"] < 2400
+    between = functions(steps, "otel_gpu.sampled.between_ms")
+    assert (between["log"], between["reward"]) == (functions(steps)["log"], 0)
+    for name in ("model", "upload"):
+        assert functions(named(spans, name)).most_common(1)[0][0] == name
+    assert "upload (program.py:16)" in one(spans, "upload")["attributes"]["otel_gpu.sampled.frames"]
+
+
+def test_a_loop_is_blocked_only_while_other_work_is_due_on_it(programs):
+    code = """
+async def in_a_task(): time.sleep(0.6)
+def in_a_callback(): time.sleep(0.6)
+async def with_the_gil(): sum(range(count))
+async def with_input(theirs): theirs.send(b"x"); time.sleep(0.6)
+async def alone(): time.sleep(0.6)
+
+async def beside_a_timer(start):
+    with otel_gpu.span("request"):
+        await asyncio.sleep(0.15)
+        asyncio.get_running_loop().call_later(0.02, start)
+        await asyncio.sleep(0.04)
+
+async def main():
+    loop = asyncio.get_running_loop()
+    with otel_gpu.span("job"):
+        await asyncio.sleep(0.3)
+        await alone()
+        await asyncio.wait_for(asyncio.gather(alone()), 60)
+    await beside_a_timer(lambda: loop.create_task(in_a_task()))
+    await beside_a_timer(in_a_callback)
+    await beside_a_timer(lambda: loop.create_task(with_the_gil()))
+    ours, theirs = socket.socketpair()
+    loop.add_reader(ours, ours.recv, 1)
+    await beside_a_timer(int)
+    await with_input(theirs)
+    await asyncio.sleep(0.1)
+
+began = time.thread_time()
+sum(range(10**6))
+count = int(10**6 * 0.4 / (time.thread_time() - began))
+asyncio.run(main())
+"""
+    programs.run(START + code)
+    blocks = named(spans_in(programs.folder, records=True), "otel_gpu.blocked_loop")
+    by_function = {block["attributes"]["code.function.name"]: block for block in blocks}
+    assert list(by_function) == ["in_a_task", "in_a_callback", "with_the_gil", "with_input"]
+    block = by_function["in_a_task"]
+    assert block["attributes"]["code.stacktrace"].endswith("in_a_task(): time.sleep(0.6)\n")
+    assert 0.4e9 < block["end"] - block["start"] < 2e9
