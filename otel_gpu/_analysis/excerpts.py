@@ -50,7 +50,7 @@ def gather(
         kept = {key: _short(span.attributes[key]) for key in span.attributes.keys() & attributes}
         if span.role in stacks.ROLES:
             kept[names.STACKTRACE] = stacks.of(span)[-_STACK_CHARACTERS:]
-        return span._replace(attributes=kept, events=(), message=span.message[:_TEXT_CHARACTERS])
+        return span._replace(attributes=kept, events=(), links=(), message=span.message[:_TEXT_CHARACTERS])
 
     for number, span in enumerate(spans):
         totals[span.trace_id] += not span.is_timeline

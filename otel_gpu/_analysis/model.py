@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 from otel_gpu._model import names
 
 Event = tuple[str, dict[str, Any]]  # its name and attributes
+_STATUS_CODES = ("http.response.status_code", "http.status_code")
 
 
 class TraceError(Exception):
@@ -18,6 +20,7 @@ class Process(NamedTuple):
     host: str = ""
     pid: str = ""
     instance: str = ""
+    version: str = ""
 
 
 class Span(NamedTuple):
@@ -37,6 +40,7 @@ class Span(NamedTuple):
     message: str = ""  # the error's
     kind: int = 0  # OTLP's number: 1 internal, 2 server, 3 client, 4 producer, 5 consumer
     role: str = ""  # one of the roles in `names`, or "" for a span of the user's
+    links: tuple[tuple[str, int], ...] = ()  # the trace and the id of each span
 
     @property
     def host_ms(self) -> float:
@@ -61,6 +65,22 @@ class Span(NamedTuple):
     @property
     def is_overlapped(self) -> bool:
         return self.attributes.get(names.GPU_OVERLAPPED) is True
+
+    @property
+    def is_server(self) -> bool:
+        return self.kind == 2
+
+    @property
+    def error_type(self) -> str:
+        thrown = (values.get(names.EXCEPTION_TYPE) for _, values in reversed(self.events))
+        answer = (f"HTTP {self.attributes[key]}" for key in _STATUS_CODES if key in self.attributes)
+        return str(self.attributes.get(names.ERROR_TYPE) or next(filter(None, chain(thrown, answer)), ""))
+
+    @property
+    def error(self) -> str:
+        """Its type and message."""
+        said = self.message.startswith(self.error_type.rpartition(".")[2])
+        return ": ".join(filter(None, ["" if said else self.error_type, self.message])) or "no message"
 
     def amount(self, key: str) -> float | None:
         return amount(self.attributes.get(key))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from datetime import datetime, timezone
 from itertools import groupby
 
 _LISTED = 8
@@ -25,6 +26,15 @@ def ranks(numbers: Collection[int]) -> str:
 
 def on_ranks(numbers: Collection[int] | None) -> str:
     return f" on {ranks(numbers)}" if numbers else ""
+
+
+def moment(ms: float) -> str:
+    """A time since the epoch."""
+    return f"{datetime.fromtimestamp(ms / 1000, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def percent(share: float) -> str:

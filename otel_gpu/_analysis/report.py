@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from otel_gpu._analysis import baseline
 from otel_gpu._analysis.findings import (
@@ -20,20 +20,21 @@ from otel_gpu._analysis.findings import (
     hardware,
     leaks,
     nonfinite,
-    slow_calls,
+    services,
     spans,
     starved,
     stragglers,
 )
-from otel_gpu._analysis.model import Span, TraceError
+from otel_gpu._analysis.model import Process, Span, TraceError
 from otel_gpu._analysis.phrases import listed
 from otel_gpu._analysis.readers import dumps, sources
 from otel_gpu._analysis.readers.files import Warn
-from otel_gpu._analysis.requests import Requests
 from otel_gpu._analysis.results import Finding, RankMap, Section
 from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.runs import history
+from otel_gpu._analysis.runs.attempts import Attempt
 from otel_gpu._analysis.runs.history import Overview
+from otel_gpu._analysis.service.traffic import Traffic
 from otel_gpu._analysis.spool import Spool
 from otel_gpu._analysis.store import Role
 from otel_gpu._analysis.summary import Row as Row
@@ -50,8 +51,8 @@ ANALYSES: tuple[type[Analysis], ...] = (
     hardware.Hardware,
     leaks.Leaks,
     nonfinite.Nonfinite,
+    services.Services,
     starved.Starved,
-    slow_calls.SlowCalls,
     spans.Spans,
 )
 #: These cost the whole run. Each can be the cause of those after it.
@@ -66,6 +67,7 @@ _FATAL = (
     "errors",
     "regression",
 )
+_BETWEEN_RUNS_NS = 3600 * 10**9
 _STATUS_ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE, names.PROCESS_ROLE)
 
 
@@ -107,11 +109,19 @@ class Report:
         text = f"{counted(calls, 'call')} of {counted(len(self.spans), 'span name')}{ranks}"
         return counted(self.dumps, "Flight Recorder dump") if self.dumps else text
 
+    @property
+    def opening(self) -> list[str]:
+        """A service's main figures."""
+        return [one.sentence for one in cast(list[Traffic], self.json.get("requests") or [])[:3]]
+
     def against(self, earlier: Report, limit: float | None) -> Report:
         comparison = baseline.compare(earlier.figures, self.figures, limit)
         sections = [baseline.section(comparison), *self.sections]
-        findings = sorted([*self.findings, *filter(None, [comparison.finding])], key=_by_cost)
-        return dataclasses.replace(self, comparison=comparison, sections=sections, findings=findings)
+        compared = dataclasses.replace(self, comparison=comparison, sections=sections)
+        return compared.with_findings(filter(None, [comparison.finding]))
+
+    def with_findings(self, more: Iterable[Finding]) -> Report:
+        return dataclasses.replace(self, findings=sorted([*self.findings, *more], key=_by_cost))
 
     def to_json(self) -> str:
         def known(value: Any) -> dict[str, Any]:
@@ -154,13 +164,19 @@ def build(
         runs = history.runs_of(reading.run.attempts)
         overviews = list(map(history.overview, runs))
         chosen = _position(overviews, run_id, query)
+        across: list[Finding] = []
         if runs[1:] and not pooled:
+            across = reading.across(runs[chosen:])
             lives = (life for one in runs[chosen] for life in one.members + one.launchers + one.helpers)
-            wanted = {process for life in lives for process in life.aliases}
+            wanted = {
+                process[:4] for life in lives for process in life.aliases
+            }  # a fault file has no version
             del reading, runs, lives
             again = spool.spans_of(None) if piped else sources.read(query, lambda _: None)
-            reading = _Reading(span for span in again if span.process in wanted or not span.ours)
-    return reading.report(overviews, chosen, [one for one in found if one.rank >= 0])
+            reading = _Reading(span for span in again if span.process[:4] in wanted or not span.ours)
+    report = reading.report(overviews, chosen, [one for one in found if one.rank >= 0])
+    known = {(one.kind, one.span) for one in report.findings}
+    return report.with_findings(one for one in across if (one.kind, one.span) not in known)
 
 
 def _position(runs: list[Overview], run_id: str | None, query: sources.Query) -> int:
@@ -194,20 +210,38 @@ class _Reading:
     def __init__(self, spans: Iterable[Span]) -> None:
         self.run, self._analyses, self.others = Run(), [make() for make in ANALYSES], 0
         feed = _feeder(self.run, self._analyses)
-        with contextlib.closing(Requests()) as requests:
+        with contextlib.closing(Spool()) as requests:
             for span in spans:
                 if not span.ours:
                     self.others += 1
-                    requests.offer(span)
+                    if span.is_server:
+                        requests.add(span)
                 elif span.role in _STATUS_ROLES:
                     self.run.lives.add_status(span)
                     for analysis in self._analyses:
                         analysis.add_status(span)
                 elif not span.is_timeline:
                     feed(span)
-            for span in requests.around(self.run.store):
+            for span in _own_requests(self.run, requests) if self.others else ():
                 self.others -= 1
                 feed(span)
+
+    def across(self, runs: Sequence[Sequence[Attempt]]) -> list[Finding]:
+        """Compares the first run with those of its service shortly before it, on other hosts or with other versions."""
+        service, since = runs[0][0].members[0].process.service, runs[0][0].start
+        places, processes = set[tuple[str, str]](), set[Process]()
+        for attempts in runs:
+            lives = [life for one in attempts for life in one.members + one.helpers]
+            if any(life.trains for life in lives) or lives[0].process.service != service:
+                continue
+            own = {(life.process.host, life.process.version) for life in lives} - places
+            if own and attempts[-1].end > since - _BETWEEN_RUNS_NS:
+                places |= own
+                processes.update(*(life.aliases for life in lives))
+                since = attempts[0].start
+        analysis = next(one for one in self._analyses if isinstance(one, services.Services))
+        is_service = not any(one.jobs for one in runs[0]) and len(places) > 1
+        return list(analysis.across(self.run, processes)) if is_service else []
 
     def report(self, runs: list[Overview], chosen: int, given: Sequence[dumps.Dump] = ()) -> Report:
         run, results = self.run, []
@@ -237,6 +271,20 @@ class _Reading:
             runs[chosen] if runs else None,
             0 if run.rows else read,
         )
+
+
+def _own_requests(run: Run, requests: Spool) -> Iterator[Span]:
+    """A framework's request spans are the service's own if they are from one of its processes, or from their time."""
+    lives = run.lives.all(run.store)
+    ranks = {life.process[:3]: life.rank for life in lives}
+    times: dict[str, tuple[int, int]] = {}
+    for life in lives:
+        start, end = times.get(life.process.service, (life.start, life.end))
+        times[life.process.service] = min(start, life.start), max(end, life.end)
+    for span in requests.spans_of(None):
+        start, end = times.get(span.process.service, (0, 0))
+        if (span.process.pid and span.process[:3] in ranks) or (span.start <= end and start <= span.end):
+            yield span._replace(rank=ranks.get(span.process[:3]))
 
 
 def _feeder(run: Run, analyses: list[Analysis]) -> Callable[[Span], None]:

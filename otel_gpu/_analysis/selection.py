@@ -8,6 +8,7 @@ import fnmatch
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from otel_gpu._analysis.links import with_batches
 from otel_gpu._analysis.model import Span, TraceError
 from otel_gpu._analysis.phrases import listed
 from otel_gpu._analysis.spool import Spool
@@ -39,8 +40,10 @@ class Criteria:
         return "*" in self.name and fnmatch.fnmatchcase(span.name, self.name.replace("[", "[[]"))
 
     def admits(self, span: Span) -> bool:
-        # Another instrumentation's span must be asked for by name, and so must a process's record unless it failed.
+        # Another instrumentation's span must be asked for by name, unless it is a slow or failed request.
+        # So must a process's record, unless it failed.
         own = span.ours and (self.failed or span.role != names.PROCESS_ROLE)
+        own |= span.is_server and (self.failed or self.slowest)
         named = own if self.name is None else self.is_named(span)
         return named and (span.failed or not self.failed)
 
@@ -73,7 +76,7 @@ def choose(spans: Iterable[Span], criteria: Criteria) -> tuple[Span, list[Span]]
         if step_traces:
             best = max(filter(criteria.admits, spool.spans_of(step_traces)), key=criteria.score, default=None)
         if best:
-            return best, list(spool.spans_of([best.trace_id]))
+            return best, list(with_batches(spool, [best.trace_id]))
 
     if criteria.name is not None and not name_is_known:
         similar = difflib.get_close_matches(criteria.name[:200], seen_names, cutoff=0.5)
@@ -89,10 +92,13 @@ def choose(spans: Iterable[Span], criteria: Criteria) -> tuple[Span, list[Span]]
 
 def with_id(spans: Iterable[Span], prefix: str) -> list[Span]:
     """The trace whose id starts like this. Leading zeros may be left out, as Jaeger's UI does."""
-    found: list[Span] = []
-    for span in spans:
-        if span.trace_id.startswith(prefix) or span.trace_id.lstrip("0") == prefix.lstrip("0"):
-            if found and span.trace_id != found[0].trace_id:
-                raise TraceError(f"{prefix} starts several ids: {found[0].trace_id}, {span.trace_id}")
-            found.append(span)
-    return found
+    found: list[str] = []
+    with contextlib.closing(Spool()) as spool:
+        for span in spans:
+            spool.add(span)
+            matches = span.trace_id.startswith(prefix) or span.trace_id.lstrip("0") == prefix.lstrip("0")
+            if matches and span.trace_id not in found:
+                found.append(span.trace_id)
+                if found[1:]:
+                    raise TraceError(f"{prefix} starts several ids: {', '.join(found)}")
+        return list(with_batches(spool, found))

@@ -23,23 +23,33 @@ class Spool:
         if len(self._batch) == _BATCH_SPANS:
             self._write_batch()
 
-    def spans_of(self, trace_ids: Collection[str] | None) -> Iterator[Span]:
-        """Call it after the last `add`. With None, it gives all."""
+    def spans_of(self, trace_ids: Collection[str] | None, *, or_linking: bool = False) -> Iterator[Span]:
+        """Call it after the last `add`. With None, it gives all; `or_linking` adds those that link to the traces."""
         every, wanted = trace_ids is None, set(trace_ids or ())
-        position = 0
-        for ids_size, spans_size in self._sizes:
-            self._file.seek(position)
-            position += ids_size + spans_size
-            if not wanted.isdisjoint(self._file.read(ids_size).decode().split()) or every:
-                batch = pickle.loads(self._file.read(spans_size))
-                yield from (Span(*fields) for fields in batch if every or fields[0] in wanted)
-        yield from (span for span in self._batch if every or span.trace_id in wanted)
+
+        def batches() -> Iterator[Span]:
+            position = 0
+            for ids_size, spans_size in self._sizes:
+                self._file.seek(position)
+                position += ids_size + spans_size
+                if not wanted.isdisjoint(self._file.read(ids_size).decode().split()) or every:
+                    yield from map(Span._make, pickle.loads(self._file.read(spans_size)))
+            yield from self._batch
+
+        for span in batches():
+            if (
+                every
+                or span.trace_id in wanted
+                or (or_linking and any(one in wanted for one, _ in span.links))
+            ):
+                yield span
 
     def close(self) -> None:
         self._file.close()
 
     def _write_batch(self) -> None:
-        ids = " ".join({span.trace_id for span in self._batch}).encode()
+        linked = (trace_id for span in self._batch for trace_id, _ in span.links)
+        ids = " ".join({span.trace_id for span in self._batch}.union(linked)).encode()
         spans = pickle.dumps(list(map(tuple, self._batch)), pickle.HIGHEST_PROTOCOL)
         try:
             self._sizes.append((self._file.write(ids), self._file.write(spans)))

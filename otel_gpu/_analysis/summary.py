@@ -175,8 +175,8 @@ class Summary:
             return [one for calls in some for one in (calls.alone, calls.overlapped)[: 1 + shared]]
 
         def figures(*some: _Calls) -> tuple[Times | None, Times | None, int | None]:
-            host = _times(chain.from_iterable(calls.host for calls in some))
-            gpu = _times(chain.from_iterable(one.times for one in usages(some)))
+            host = times_of(chain.from_iterable(calls.host for calls in some))
+            gpu = times_of(chain.from_iterable(one.times for one in usages(some)))
             peak = max(one.peak for one in usages(some))
             return host, gpu, int(peak) if peak >= 0 else None
 
@@ -216,7 +216,7 @@ def module_class(span: Span) -> str:
     return str(span.attributes.get(names.MODULE_CLASS, "")) if span.name == names.FORWARD_SPAN else ""
 
 
-def _times(values: Iterable[float]) -> Times | None:
+def times_of(values: Iterable[float]) -> Times | None:
     if not (ordered := sorted(values)):
         return None
     p50, p95, p99, longest = (round(percentile(ordered, share), 6) for share in (0.5, 0.95, 0.99, 1))

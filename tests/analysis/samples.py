@@ -49,8 +49,9 @@ def ended(rank=None, start=10**6, by="exit"):
     return span("otel_gpu.process.end", start, 0, rank=rank, more=more)
 
 
-def request(spans, *, service="app", host="node0", pid=1, scope="otel_gpu"):
-    resource = {"attributes": attributes({"service.name": service, "host.name": host, "process.pid": pid})}
+def request(spans, *, service="app", host="node0", pid=1, scope="otel_gpu", version=None):
+    about = {"service.name": service, "host.name": host, "process.pid": pid, "service.version": version}
+    resource = {"attributes": attributes(about)}
     scopes = [{"scope": {"name": scope}, "spans": list(spans)}]
     return {"resourceSpans": [{"resource": resource, "scopeSpans": scopes}]}
 

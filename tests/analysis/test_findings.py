@@ -313,7 +313,7 @@ def service(slow_child=None, slow_more=(), slow_ms=200, seed=0):
         ({"slow_child": "lookup"}, "200 ms more goes to lookup"),
         ({"slow_child": "compile"}, "they spend 200 ms in compile"),
         ({"slow_child": "gc"}, "they spend 200 ms in gc, Python's garbage collector"),
-        ({"slow_more": {"batch": 64}}, "they have batch=64"),
+        ({"slow_more": {"cache": "miss"}}, "they have cache=miss"),
         ({"slow_more": {"torch.inputs": "float32[64, 3]"}}, "they have torch.inputs=float32[64, 3]"),
         (
             {"slow_more": {"gpu.queue_ms": 150.0}},
@@ -332,21 +332,11 @@ def test_slow_calls_get_what_sets_them_apart_and_nothing_else(found, options, ca
 def test_slow_calls_that_came_together_are_told_so(found):
     burst = [span("request", 90_500 + n, 120) for n in range(6)]
     (finding,) = found([*service(slow_ms=0), *burst])
-    assert "they overlap with 4.9 other requests" in finding["summary"]
+    assert "they come in bursts, and wait 102 ms for each other" in finding["summary"]
 
 
 def test_a_slow_first_call_and_short_pauses_are_no_slow_calls(found):
     assert found([span("request", -9000, 8000), *service(slow_ms=40)]) == []
-
-
-def test_a_web_frameworks_requests_get_rows_if_our_spans_are_in_them(tmp_path):
-    served, other = span("POST /classify", 0, 30, kind=2), span("GET /health", kind=2)
-    theirs = request(
-        [served, other, span("http send", parent=served)], scope="opentelemetry.instrumentation.fastapi"
-    )
-    path = write(tmp_path / "a.jsonl", theirs, request([span("classify", 1, 20, parent=served)]))
-    assert list(rows(path)) == ["POST /classify", "classify"]
-    assert "skipped 2 spans of other programs" in cli("report", path).err
 
 
 def test_models_and_evaluations_get_rows_of_their_own(saved):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta, timezone
 from decimal import Context, Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -54,9 +54,19 @@ def from_otlp(raw: Any, process: Process, scope: Scope) -> Span:
     status = get("status") or {}
     error = (status.get("message") or "") if status.get("code") in _ERROR_CODES else None
     events = [(one.get("name"), _otlp_attributes(one)) for one in raw["events"]] if get("events") else ()
-    return _span(
-        ids, get("name") or "", times, get("kind"), error, _otlp_attributes(raw), events, process, scope
-    )
+    name, attributes = get("name") or "", _otlp_attributes(raw)
+    span = _span(ids, name, times, get("kind"), error, attributes, events, process, scope)
+    return _linked(span, raw["links"]) if get("links") else span
+
+
+def _linked(span: Span, links: Iterable[Any]) -> Span:
+    """Takes the links of every format. One that names no span is allowed, and left out."""
+    found = []
+    for link in links:
+        ids = {key.lower().replace("_", ""): value for key, value in link.get("context", link).items()}
+        if ids.get("traceid") and ids.get("spanid"):
+            found.append((f"{_otlp_id(ids['traceid'], 32):032x}", _otlp_id(ids["spanid"], 16)))
+    return span._replace(links=tuple(found))
 
 
 def otlp_process(raw: Any) -> Process:
@@ -109,7 +119,8 @@ def from_jaeger(raw: Any, processes: dict[str, Process]) -> Span:
     prefix = "otel.scope" if tags.get("otel.scope.name") else "otel.library"
     scope = scope_of({"name": tags.get(f"{prefix}.name"), "version": tags.get(f"{prefix}.version")})
     process = processes.get(str(raw.get("processID")), Process())
-    return _span(ids, raw["operationName"], times, tags.get("span.kind"), error, tags, events, process, scope)
+    span = _span(ids, raw["operationName"], times, tags.get("span.kind"), error, tags, events, process, scope)
+    return _linked(span, (one for one in raw.get("references") or () if one["spanID"] != parent))
 
 
 def jaeger_processes(raw: Any) -> dict[str, Process]:
@@ -138,7 +149,8 @@ def from_console(raw: Any) -> Span:
     error = (status.get("description") or "") if status.get("status_code") == "ERROR" else None
     events = [(event["name"], dict(event.get("attributes") or {})) for event in raw.get("events") or ()]
     process = _process((raw.get("resource") or {}).get("attributes") or {})
-    return _span(ids, raw["name"], times, kind, error, attributes, events, process, scope)
+    span = _span(ids, raw["name"], times, kind, error, attributes, events, process, scope)
+    return _linked(span, raw.get("links") or ())
 
 
 def from_sdk(span: ReadableSpan) -> Span:
@@ -157,7 +169,7 @@ def _nanoseconds(text: str) -> int:
 
 
 def _process(resource: Any) -> Process:
-    keys = (names.SERVICE_NAME, names.HOST_NAME, names.PID, names.SERVICE_INSTANCE)
+    keys = (names.SERVICE_NAME, names.HOST_NAME, names.PID, names.SERVICE_INSTANCE, names.SERVICE_VERSION)
     return Process(*(str(resource.get(key, "")) for key in keys))
 
 
@@ -191,7 +203,7 @@ def _span(
     kind = kind if type(kind) is int else _KINDS.get(str(kind).lower().removeprefix("span_kind_"), 0)
     gpu_ms = amount(attributes.get(names.GPU_ELAPSED_MS))
     head = trace_id.to_bytes(16, "big").hex(), span_id, parent, name, start, end, error is not None, ours
-    tail = rank, gpu_ms, attributes, process, named_events, message, kind, role
+    tail = rank, gpu_ms, attributes, process, named_events, message, kind, role, ()
     return tuple.__new__(Span, head + tail)  # in a third of the time of Span(...)
 
 

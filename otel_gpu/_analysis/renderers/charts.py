@@ -8,7 +8,9 @@ from itertools import groupby
 from statistics import median_low
 from typing import NamedTuple
 
+from otel_gpu._analysis.phrases import moment
 from otel_gpu._analysis.results import Curve, Finding, RankMap, RankTimes
+from otel_gpu._analysis.service.traffic import OverTime
 from otel_gpu._util.text import duration, size
 
 _HEAT_COLUMNS = 64
@@ -36,13 +38,22 @@ class Line:
 
     def __init__(self, curve: Curve) -> None:
         self.label = _UNITS[curve.unit]
-        self._points = sorted(curve.points)
+        self._points, self._by_time = sorted(curve.points), isinstance(curve, OverTime)
         self.first, self.last = self._points[0][0], self._points[-1][0]
         finite = [point for point in self._points if math.isfinite(point[1])]
         self.highest = max(finite, key=lambda point: point[1], default=None)
         self.high = self.highest[1] if self.highest else 0
-        self.low = min((value for _, value in finite), default=0) if curve.unit == "plain" else 0
+        self.low = (
+            min((value for _, value in finite), default=0)
+            if curve.unit == "plain" and not self._by_time
+            else 0
+        )
         self.not_finite = [step for step, value in self._points if not math.isfinite(value)]
+
+    def place(self, at: int, short: bool = False) -> str:
+        if self._by_time:
+            return moment(at)[11 * (self.last - self.first < 86_400_000) :]
+        return str(at) if short else f"step {at}"
 
     def x(self, step: int) -> float:
         return (

@@ -7,17 +7,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_gpu._analysis import phrases, stacks
+from otel_gpu._analysis.links import LINKED_TRACE
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.trace import Node, Timeline
 from otel_gpu._model import names
 from otel_gpu._util.text import ABSENT, duration, size
 
 _STACKS = 4
+_STALL = (names.STALLED_SPAN, names.STALL_SIDE)
 # Every attribute that a waterfall reads.
 ATTRIBUTES = frozenset(
     {names.STEP, names.NONFINITE, names.ERROR_TYPE, names.UNFINISHED, names.STALLED_SPAN, names.STALL_SIDE}
     | {names.GPU_UNMEASURED, names.GPU_OVERLAPPED, names.GPU_IDLE_MS, names.GPU_QUEUE_MS, names.TIMELINE}
     | {names.MEMORY_PEAK, names.OPERATION, names.ASYNC, names.GPU_THROTTLED, names.ENDED_BY, names.CANCELLED}
+    | {LINKED_TRACE}
 )
 
 
@@ -26,11 +29,13 @@ def remarks(span: Span) -> Iterator[str]:
     if names.STEP in attributes:
         yield f"#{attributes[names.STEP]}"
     if span.is_stall:
-        yield f"{attributes.get(names.STALLED_SPAN, '?')} on {attributes.get(names.STALL_SIDE, '?')}"
+        yield " on ".join(str(attributes[key]) for key in _STALL if key in attributes) or "outside any span"
     elif names.ENDED_BY in attributes:
         yield str(attributes.get(names.ERROR_TYPE) or attributes[names.ENDED_BY])
     elif span.failed:
         yield str(attributes.get(names.ERROR_TYPE, "error"))
+    if LINKED_TRACE in attributes:
+        yield f"linked, trace {str(attributes[LINKED_TRACE])[:8]}"
     if span.is_unfinished:
         yield "unfinished"
     if attributes.get(names.CANCELLED) is True:
@@ -72,14 +77,11 @@ def errors(nodes: list[Node]) -> list[str]:
         key = node.span.rank, node.span.message
         if node.span.message and node.depth > innermost.setdefault(key, node).depth:
             innermost[key] = node
-    return [_error(node.span) for node in innermost.values()]
-
-
-def _error(span: Span) -> str:
-    where = span.name if span.rank is None else f"{span.name} on rank {span.rank}"
-    kind = str(span.attributes.get(names.ERROR_TYPE, ""))
-    unsaid = kind and not span.message.startswith(kind.rpartition(".")[2])
-    return f"{where}: {f'{kind}: ' if unsaid else ''}{span.message}"
+    spans = (node.span for node in innermost.values())
+    return [
+        f"{one.name}{phrases.on_ranks(None if one.rank is None else [one.rank])}: {one.error}"
+        for one in spans
+    ]
 
 
 def stacks_in(nodes: list[Node]) -> list[tuple[str, list[str]]]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from otel_gpu._analysis.model import Span
+from otel_gpu._analysis.phrases import cut
 from otel_gpu._analysis.renderers import labels
 from otel_gpu._analysis.trace import Node, Timeline
 from otel_gpu._model import names
@@ -40,10 +41,6 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(duration=duration, size=size, cut=cut)
     environment.globals.update(ABSENT=ABSENT, labels=labels, Timeline=Timeline, bars=_bars, is_wait=_is_wait)
     return environment
-
-
-def cut(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def _bars(node: Node, timeline: Timeline) -> Iterator[Bar]:

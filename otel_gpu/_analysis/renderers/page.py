@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from otel_gpu._analysis import excerpts
+from otel_gpu._analysis import excerpts, links
 from otel_gpu._analysis.excerpts import Excerpt, Focus
 from otel_gpu._analysis.renderers import charts, labels, markup
 from otel_gpu._analysis.report import Report, Row
@@ -62,5 +62,5 @@ def _slowest_focus(row: Row) -> Focus:
 
 def _excerpts(spool: Spool, foci: list[Focus]) -> list[Excerpt]:
     rows = min(_MOST_ROWS, max(_FEWEST_ROWS, _WATERFALL_ROWS // max(1, len(foci))))
-    spans = spool.spans_of({focus.trace_id for focus in foci})
+    spans = links.with_batches(spool, {focus.trace_id for focus in foci})
     return excerpts.gather(spans, foci, rows, labels.ATTRIBUTES)

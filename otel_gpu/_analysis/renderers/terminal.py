@@ -17,6 +17,7 @@ _BAR = 40
 def render(report: Report) -> Iterator[str]:
     if report.run:
         yield plain(report.run.sentence)
+    yield from map(plain, report.opening)
     yield report.headline
     for number, finding in enumerate(report.findings, 1):
         yield from _paragraph(_finding(number, finding))
@@ -25,7 +26,8 @@ def render(report: Report) -> Iterator[str]:
     yield from _paragraph(report.unknowns)
     # The comparison goes last, where the end of a CI log shows it.
     for section in sorted(report.sections, key=lambda section: section.key == "changes"):
-        yield from _paragraph([section.title, *(line for block in section.blocks for line in _block(block))])
+        if lines := [line for block in section.blocks for line in _block(block)]:
+            yield from _paragraph([section.title, *lines])
 
 
 def _finding(number: int, finding: Finding) -> list[str]:

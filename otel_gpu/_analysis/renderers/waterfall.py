@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from datetime import datetime, timezone
 
 from otel_gpu._analysis.model import Span
+from otel_gpu._analysis.phrases import moment
 from otel_gpu._analysis.renderers import labels
 from otel_gpu._analysis.trace import Interval, Node, Timeline
 from otel_gpu._util.text import ABSENT, counted, duration, plain, table, width
@@ -21,8 +21,8 @@ def render(nodes: list[Node], columns: int, *, unicode: bool, attributes: bool =
     marks, branches = _UNICODE if unicode else _ASCII
     spans = [node.span for node in nodes]
     timeline = Timeline(nodes)
-    when = datetime.fromtimestamp(min(span.start for span in spans) // 10**9, timezone.utc)
-    yield f"Trace {spans[0].trace_id}  {when:%Y-%m-%d %H:%M:%S} UTC  {counted(len(spans), 'span')}"
+    when = moment(min(span.start for span in spans) // 10**6)
+    yield f"Trace {spans[0].trace_id}  {when}  {counted(len(spans), 'span')}"
     yield ""
 
     figures = {"rank": labels.rank, "host": labels.host_time, "GPU": labels.gpu_time}
@@ -40,7 +40,7 @@ def render(nodes: list[Node], columns: int, *, unicode: bool, attributes: bool =
     def covered(interval: Interval | None) -> range:
         if interval is None:
             return range(0)
-        first, last = (moment * cells / max(1, timeline.length) for moment in interval)
+        first, last = (at * cells / max(1, timeline.length) for at in interval)
         first = max(0, min(cells - 1, math.floor(first)))
         return range(first, max(first + 1, round(last)))
 
@@ -73,6 +73,8 @@ def _prefixes(nodes: list[Node], branches: tuple[str, str, str]) -> Iterator[tup
 def _attributes(span: Span) -> Iterator[str]:
     for key in sorted(span.attributes, key=str):
         yield from _hanging(f"{key} = {span.attributes[key]}")
+    for trace_id, span_id in span.links:
+        yield f"link to span {span_id:016x} in trace {trace_id}"
     for name, attributes in span.events:
         yield f"event {name}"
         for key, value in attributes.items():

@@ -1,0 +1,131 @@
+"""Calls that are slow on one replica, with one version, or from some moment on."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
+
+from otel_gpu._analysis import odds, onset, phrases
+from otel_gpu._analysis.model import Process
+from otel_gpu._analysis.results import MIN_SHARE, Finding
+from otel_gpu._analysis.service.calls import MIN_CALLS, Call, by_process, typical, where
+from otel_gpu._util.text import duration
+
+_SLOWER, _MIN_EXTRA_MS = 1.2, 2.0
+_MOST_REPLICAS = 500
+
+
+class Changes:
+    """What a finding explains is added to its calls' expected time, so that no later one explains it again."""
+
+    def __init__(self, calls: Sequence[Call], everyone: Sequence[Call], overloaded: bool) -> None:
+        self._everyone, self._overloaded = everyone, overloaded
+        # The calls of one batch take the same time, and count as one.
+        gap, self._calls = median(call.work for call in calls) / 4, list[Call]()
+        for own in by_process(calls):
+            last = -math.inf
+            for call in sorted(own, key=_served):
+                if _served(call) >= last + gap:
+                    self._calls.append(call)
+                    last = _served(call)
+        self._calls.sort(key=lambda call: call.start)
+
+    def _factor(self, call: Call) -> float:
+        """A wait that was only inferred may be slower work, unless the service is overloaded."""
+        return (call.work if call.queue or self._overloaded else call.ms - call.gpu_wait) / call.expected
+
+    def _slower(self, slow: Sequence[Call], usual: Sequence[Call]) -> float:
+        """By what factor, or 0. A queue lifts the median, so the fastest calls must be slower too."""
+        if min(len(slow), len(usual)) < MIN_CALLS:
+            return 0
+        high, low = (sorted(map(self._factor, calls)) for calls in (slow, usual))
+        factor, floor = (high[len(high) // part] / max(1e-9, low[len(low) // part]) for part in (2, 10))
+        extra_ms = (median(high) - median(low)) * median(call.expected for call in slow)
+        evidence = odds.more_above((median(high) + median(low)) / 2, high, low)
+        is_real = factor >= _SLOWER and floor >= 1.1 and extra_ms >= _MIN_EXTRA_MS
+        return factor if is_real and evidence > 3 * odds.SURE else 0
+
+    def _finding(
+        self, kind: str, summary: str, advice: str, usual: Sequence[Call], has: Callable[[Call], bool]
+    ) -> Finding:
+        """`has` tells the slow calls, and the summary ends where their time and the usual one are to follow."""
+        slow = list(filter(has, self._calls))
+        high, low = (median(map(self._factor, calls)) for calls in (slow, usual))
+        for call in self._everyone:
+            call.expected *= low
+        expected, (part, ms) = median(call.expected for call in slow), where(slow, usual)
+        summary += f" take {duration(expected * high / low)} against {duration(expected)}"
+        summary += f", {high / low:.1f} times as long{f': {duration(ms)} more goes to {part}' * bool(part)}."
+        lost = 0.0
+        for call in filter(has, self._everyone):
+            lost += call.expected * (high / low - 1)
+            call.expected *= high / low
+        share = min(1, lost / sum(call.ms for call in self._everyone))
+        return Finding(kind, summary, advice, typical(slow).trace_id, None, slow[0].name, None, share)
+
+    def versions(self) -> Iterator[Finding]:
+        newest = list(dict.fromkeys(call.process.version for call in self._calls))[-1]
+        slow = [call for call in self._calls if call.process.version == newest]
+        usual = [call for call in self._calls if call.process.version != newest]
+        if newest and self._slower(slow, usual):
+            since = min(call.start for call in self._everyone if call.process.version == newest)
+            summary = (
+                f"Since {phrases.moment(since)}, when service.version became {newest} (from "
+                f"{usual[-1].process.version or 'none'}), calls of {slow[0].name}"
+            )
+            advice = "Compare the two versions' code, settings and libraries, or go back to the earlier one."
+            yield self._finding(
+                "slowdown", summary, advice, usual, lambda call: call.process.version == newest
+            )
+
+    def replicas(self) -> Iterator[Finding]:
+        for place in (_host, _process):
+            groups: dict[str, list[Call]] = defaultdict(list)
+            for call in self._calls:
+                groups[place(call.process)].append(call)
+            if not 1 < len(groups) <= _MOST_REPLICAS:
+                continue
+            ranked = sorted(groups, key=lambda name: median(map(self._factor, groups[name])))
+            usual = [call for name in ranked[: len(ranked) // 2] for call in groups[name]]
+            slow = []
+            for name in ranked[len(ranked) // 2 :]:
+                # A replica that was there only while all were slow is not to blame.
+                own = groups[name]
+                meanwhile = [call for call in usual if own[0].start <= call.start <= own[-1].end]
+                if self._slower(own, meanwhile if meanwhile[MIN_CALLS:] or place is _process else usual):
+                    slow.append(name)
+            if slow:
+                summary = f"On {phrases.listed(slow)}, of {len(groups):,} replicas, calls of {usual[0].name}"
+                advice = "Take it out of service, and look at its card, its neighbours on the host and its settings."
+                calls = {call for call in self._everyone if place(call.process) in slow}
+                yield self._finding("slow_replica", summary, advice, usual, calls.__contains__)
+
+    def rises(self) -> Iterator[Finding]:
+        calls = self._calls
+        if not (rise := onset.find(list(map(self._factor, calls)))):
+            return
+        usual, slow = calls[: rise.start], calls[rise.start : rise.end]
+        factor, lasts = self._slower(slow[len(slow) // 2 * rise.gradual :], usual), rise.end == len(calls)
+        # A queue that drains is over in a few times its longest wait.
+        is_long = slow[-1].start - slow[0].start >= 10 * median(call.ms for call in slow)
+        if factor and (lasts or (is_long and (factor - 1) * len(slow) >= MIN_SHARE * len(calls))):
+            since, until = slow[0].start, math.inf if lasts else calls[rise.end].start
+            when = f"Since {phrases.moment(since)}"
+            when = when if lasts else f"From {phrases.moment(since)}, for {duration(until - since)}"
+            summary = f"{when}{', and more and more' * rise.gradual}, calls of {slow[0].name}"
+            advice = "Look at what changed then: the traffic, a neighbour on the card or the host, or a dependency."
+            yield self._finding("slowdown", summary, advice, usual, lambda call: since <= call.start < until)
+
+
+def _served(call: Call) -> float:
+    return call.start + call.wait
+
+
+def _host(process: Process) -> str:
+    return f"host {process.host}"
+
+
+def _process(process: Process) -> str:
+    return f"host {process.host}, process {process.pid}"

@@ -1,0 +1,69 @@
+"""Requests that fail: with what, where, how often and since when."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+
+from otel_gpu._analysis import odds, phrases
+from otel_gpu._analysis.model import Process
+from otel_gpu._analysis.results import Finding
+from otel_gpu._analysis.service.calls import MIN_CALLS, Account
+from otel_gpu._analysis.store import Record
+
+_KINDS = 5
+#: Of the calls, beyond two. A request that succeeds has dealt with a failure inside it, so that takes more.
+_RATE, _CAUGHT_RATE = 0.01, 0.1
+_MESSAGE_CHARACTERS = 300
+
+
+def findings(account: Account) -> Iterator[Finding]:
+    notes, requests = account.notes, {route.name.partition(" (")[0] for route in account.routes}
+    kinds: dict[tuple[str, tuple[str, str]], list[Record]] = defaultdict(list)
+    processes: dict[Record, Process] = {}
+    for outer, inner, processes[outer] in account.failures():
+        if not notes.errors[inner.id][1].endswith("OutOfMemoryError"):  # that is a finding of its own
+            kinds[notes.errors[outer.id][0], notes.errors[inner.id]].append(outer)
+    for (name, key), failed in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_KINDS]:
+        failed.sort()
+        starts, caught = account.starts_like(failed[0]), name.partition(" (")[0] not in requests
+        first, last = _stretch([one.start for one in failed], starts)
+        count = bisect_right(starts, last) - bisect_left(starts, 0 if first is None else failed[first].start)
+        during = len(failed) - (first or 0)
+        if during < 3 or during - 2 < (_CAUGHT_RATE if caught else _RATE) * count:
+            continue
+        example, since = notes.examples[key], phrases.moment(failed[first or 0].start / 1e6)
+        summary = (
+            f"{len(failed):,} of {len(starts):,} calls of {name} failed ({len(failed) / len(starts):.1%})"
+        )
+        summary += f", in {key[0]}" * (key[0] != name) + ", though their requests went on" * caught
+        summary += f": {phrases.cut(example.error.partition(chr(10))[0], _MESSAGE_CHARACTERS).rstrip('.')}."
+        if first is None:
+            summary += f" The first was at {since}."
+        else:
+            length = "since" if last >= starts[-1] else f"until {phrases.moment(last / 1e6)}"
+            summary += f" That began at {since}, and {phrases.percent(during / count)} have failed {length}."
+        for field, title in (("host", "on host"), ("version", "with service.version")):
+            own, all_ = (
+                {getattr(one, field) for one in each}
+                for each in (map(processes.get, failed), account.serving)
+            )
+            if len(own) == 1 < len(all_) and len(failed) >= MIN_CALLS:
+                summary += f" All were {title} {own.pop()}."
+        advice = "Open the trace, and read the exception's traceback with --attributes."
+        yield Finding("errors", summary, advice, failed[first or 0].trace_id, None, key[0])
+
+
+def _stretch(failures: list[int], starts: list[int]) -> tuple[int | None, int]:
+    """The failure from which they are more frequent than before or after, if any, and when that ends."""
+    after = len(starts) - bisect_right(starts, failures[-1])
+    ended = odds.more_often(len(failures), len(starts) - after, 0, after) > 2 * odds.SURE
+    end = len(starts) - after * ended
+
+    def evidence(at: int) -> float:
+        count = max(len(failures) - at, end - bisect_left(starts, failures[at]))
+        return odds.more_often(len(failures) - at, count, at, max(at, len(starts) - count))
+
+    first = max(range(len(failures)), key=evidence)
+    return (first, starts[end - 1]) if evidence(first) > 2 * odds.SURE else (None, starts[-1])

@@ -1,0 +1,100 @@
+"""Requests that wait for their turn: because too many arrive, or behind a few long ones."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from heapq import nlargest
+from itertools import pairwise
+from statistics import fmean, median
+
+from otel_gpu._analysis.phrases import number, percent
+from otel_gpu._analysis.results import Finding
+from otel_gpu._analysis.service.calls import MIN_CALLS, Call, Route, by_process, episodes, typical
+from otel_gpu._util.text import duration
+
+#: Random arrivals below capacity make queues too. Each pair is a length, and the share of the calls that must meet it.
+_LONG_QUEUES = ((5, 0.45), (25, 0.05))
+
+
+def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
+    """With no span for the queue, calls that end in the order of their start have waited for each other.
+
+    Returns the name of the calls that do their work in other traces, if there are such.
+    """
+    pairs = [(a, b) for own in by_process(calls) for a, b in pairwise(own) if b.start < a.end]
+    if not pairs or any(call.queue for call in calls):
+        return ""
+    alone, worker = min(call.ms for call in calls), ""
+    open_ms = sum(max(call.end for call in one) - one[0].start for one in episodes(calls))
+    for other in others:  # one for each request, and busy whenever a request is open
+        if 0.8 < len(other.times) / len(calls) < 1.25 and 0.8 < sum(other.times) / open_ms < 1.1:
+            alone, worker = min(alone, median(other.times)), other.name
+    if worker or fmean(b.end > a.end - alone / 2 for a, b in pairs) >= 0.9:
+        for own in by_process(calls):
+            for ahead, call in pairwise(sorted(own, key=lambda call: call.end)):
+                call.wait = max(0, min(call.ms - alone, ahead.end - call.start))
+    return worker
+
+
+def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Finding | None:
+    work = fmean(call.work for call in calls)
+    ahead: dict[Call, int] = {}
+    for own in by_process(calls):
+        served = sorted(call.start + call.wait for call in own)
+        for at, call in enumerate(own):
+            if call.wait >= 2 * work and call.wait > 2 * call.gpu_wait:  # a host may run ahead of its GPU
+                ahead[call] = at - bisect_right(served, call.start)
+    if len(ahead) < MIN_CALLS / 2 or not any(
+        sum(count >= length for count in ahead.values()) >= share * len(calls)
+        for length, share in _LONG_QUEUES
+    ):
+        return None
+    worst = max(ahead, key=lambda call: call.wait)
+    before = (one for one in everyone if one.process == worst.process and worst.start < one.end < worst.end)
+    if sum(one.work for one in nlargest(2, before, key=lambda one: one.work)) >= 0.6 * worst.wait:
+        return None  # it stood behind a long call or two
+    rise = [call for call in ahead if call.process == worst.process and call.start <= worst.start]
+    grows = len(rise) >= MIN_CALLS and worst.wait >= 2 * median(call.wait for call in rise[: len(rise) // 5])
+    usual = typical(list(ahead))
+    if not grows and usual.wait < 4 * work:
+        return None
+    share = sum(call.wait for call in calls) / sum(call.ms for call in calls)
+    summary = f"Calls of {worst.name} arrive faster than they are served"
+    count = sum(call.process == worst.process and rise[0].start < call.start <= worst.start for call in calls)
+    if grows and worst.start > rise[0].start and worst.end > rise[0].end:
+        rates = (1000 * count / ms for ms in (worst.start - rise[0].start, worst.end - rise[0].end))
+        summary += f", {' a second against '.join(map(number, rates))}"
+    summary += (
+        f": {len(ahead):,} of {len(calls):,} take about {duration(usual.ms)}, {usual.ms / work:.0f} times the "
+        f"{duration(work)} of their work{f' in {worker}' * bool(worker)}. {percent(share)} of all their time is "
+        f"{f'in {worst.queue}' if worst.queue else 'spent behind earlier calls'}, where the wait "
+        f"{'grows to' if grows else 'reaches'} {duration(worst.wait)}."
+    )
+    advice = "Add workers or replicas, batch the calls, or refuse new ones when the queue is long."
+    return Finding("overload", summary, advice, worst.trace_id, None, worst.queue or worst.name, None, share)
+
+
+def holders(episodes: Sequence[list[Call]], calls: Sequence[Call], everyone: Iterable[Call]) -> list[Call]:
+    """The unusually long calls, of any name, that most of these episodes' waiting is due to."""
+    works = sorted(call.work for call in calls)
+    limit = max(5 * works[len(works) // 2], 2.5 * works[len(works) * 85 // 100])
+    long = sorted((call for call in everyone if call.work >= limit), key=lambda call: call.end)
+    ends, found = [call.end for call in long], list[Call]()
+    explained = 0.0
+    for victims in episodes:
+        first, last = victims[0].start, max(call.end - call.work / 2 for call in victims)
+        ending = long[bisect_left(ends, first) : bisect_right(ends, last)]
+        ahead = [call for call in ending if call.process == victims[0].process]
+        if sum(call.work for call in ahead) >= max(call.ms - call.work for call in victims) / 2:
+            found += ahead
+            explained += sum(call.ms - call.work for call in victims)
+    total = sum(call.ms - call.work for victims in episodes for call in victims)
+    return list(dict.fromkeys(found)) if explained >= 0.75 * total else []
+
+
+def is_chance(victims: Sequence[Call], calls: Sequence[Call]) -> bool:
+    """Whether random arrivals make such waits: n calls are ahead about as often as one is, to the power of n."""
+    work = sum(call.work**2 for call in calls) / sum(call.work for call in calls)
+    waiting = fmean(call.ms > 1.1 * call.work for call in calls)
+    return bool(waiting ** (median(call.ms - call.work for call in victims) / work) > 1e-4)

@@ -1,0 +1,95 @@
+"""How much of a call's work the size of its input explains."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, combinations, combinations_with_replacement, pairwise
+from statistics import fmean, median
+from typing import NamedTuple
+
+from otel_gpu._analysis.phrases import number
+from otel_gpu._analysis.service.calls import Call
+from otel_gpu._util.text import duration
+
+#: These follow a call's time, or name something, and are no size.
+_NO_SIZE = re.compile(
+    r"latency|elapsed|wait|queue|retr[yi]|attempt|timeout|status|(\b|_)(ms|id|port|index|seed)$", re.I
+)
+_FITTED, _SLOWEST, _KEYS, _TERMS = 300, 20, 6, 3
+_Size = tuple[str, ...]  # an attribute, or several that are multiplied
+
+
+class Fit(NamedTuple):
+    """The work of a call, as a time that all take and a rate for each size."""
+
+    base: float
+    rates: dict[_Size, float]
+
+    def expected(self, call: Call) -> float:
+        return max(1e-3, self.base + sum(rate * _value(call, size) for size, rate in self.rates.items()))
+
+    def sizes(self, call: Call) -> str:
+        keys = dict.fromkeys(key for size in self.rates for key in size)
+        return " and ".join(f"{key}={_value(call, (key,)):.12g}" for key in keys)
+
+    def __str__(self) -> str:
+        terms = (f"{number(rate)} ms * {' * '.join(size)}" for size, rate in self.rates.items())
+        return " + ".join([duration(self.base), *terms])
+
+
+def fit(calls: Sequence[Call]) -> Fit:
+    """Adds the size that explains the most, for as long as that is more than chance would. Slow calls don't bend it."""
+    slowest = sorted(calls, key=lambda call: call.work)[-_SLOWEST:]
+    some = list(dict.fromkeys([*calls[:: 1 + len(calls) // _FITTED], *slowest]))
+    works = [call.work for call in some]
+    common = Counter(key for call in some for key in call.traits)
+    keys = [key for key, count in common.items() if count >= 0.9 * len(some) and _is_size(key, calls)][:_KEYS]
+    sizes: list[_Size] = [*((key,) for key in keys), *combinations_with_replacement(keys, 2)]
+    sizes += combinations(keys, 3)
+    values = {size: [_value(call, size) for call in some] for size in sizes}
+
+    def error(one: Fit) -> float:
+        total = sum(min(1.2, abs(math.log(call.work / one.expected(call)))) for call in some)
+        return total * 1.15 ** sum(len(size) - 1 for size in one.rates)  # a product must be clearly better
+
+    def refitted(rates: dict[_Size, float]) -> Fit:
+        left = list(works)
+        for size, rate in rates.items():
+            left = [ms - rate * value for ms, value in zip(left, values[size], strict=True)]
+        for size in [*reversed(rates)] * len(rates):
+            change = max(-rates[size], _slope(values[size], left))
+            left = [ms - change * value for ms, value in zip(left, values[size], strict=True)]
+            rates[size] += change
+        return Fit(max(0, median(left)), {size: rate for size, rate in rates.items() if rate})
+
+    best = Fit(median(call.work for call in calls), {})
+    for _ in range(_TERMS):
+        tried = (refitted({**best.rates, size: 0}) for size in sizes if size not in best.rates)
+        better, before = min(tried, key=error, default=best), error(best)
+        if before - error(better) < max(1, 8 * before / len(some)):
+            break
+        best = better
+    return best
+
+
+def _value(call: Call, size: _Size) -> float:
+    return math.prod(value if isinstance(value := call.traits.get(key), float) else 0 for key in size)
+
+
+def _is_size(key: str, calls: Sequence[Call]) -> bool:
+    """A flag is none, nor is a counter, which would explain whatever grows with time."""
+    values = [_value(call, (key,)) for call in calls]
+    counts = fmean([after > before for before, after in pairwise(values)] or [0]) > 0.9 and "token" not in key
+    return min(values) < max(values) >= 4 and median(values) > 0 and not counts and not _NO_SIZE.search(key)
+
+
+def _slope(sizes: Sequence[float], times: Sequence[float]) -> float:
+    """The median over pairs of a small and a large call, in which a pair weighs by its distance."""
+    points = sorted(zip(sizes, times, strict=True), key=lambda point: point[0])
+    pairs = zip(points, points[(len(points) + 1) // 2 :], strict=False)
+    slopes = sorted(((b[1] - a[1]) / (b[0] - a[0]), b[0] - a[0]) for a, b in pairs if b[0] > a[0])
+    weights = list(accumulate(weight for _, weight in slopes))
+    return next((slope for (slope, _), sum in zip(slopes, weights, strict=True) if sum >= weights[-1] / 2), 0)

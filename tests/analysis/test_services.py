@@ -1,0 +1,244 @@
+"""The verdicts on a service, from seeded traces."""
+
+import re
+
+import pytest
+
+from tests.analysis import serving
+from tests.analysis.samples import attributes, cli, report, request, rows, span, write
+from tests.analysis.serving import batched, by_shape, by_tokens, generation, served
+
+SEEDS = range(2)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Takes one process's spans, or several processes' requests."""
+    return lambda given: write(tmp_path / "a.jsonl", *([request(given)] if "name" in given[0] else given))
+
+
+def slow_for_its_size(n, rng):
+    return (90, {"tokens": 50 + n // 20}) if n % 20 == 10 else by_tokens(n, rng)
+
+
+def long_now_and_then(n, rng):
+    return (900, {"tokens": 8000}) if n % 100 == 20 else (20, {"tokens": 100})
+
+
+def blocks(seed):
+    more = {"otel_gpu.role": "blocked", "code.function.name": "export"}
+    stops = [span("otel_gpu.blocked_loop", 1000 + 3000 * n, 400, more=more) for n in range(5)]
+    return served(lambda n, rng: 20 + 400 * (n % 60 == 20), shape="even", queue=None, seed=seed) + stops
+
+
+def another_route(seed):
+    spans = served(long_now_and_then, seed=seed)
+    long = [one for one in spans if one["attributes"][:1] == attributes({"tokens": 8000})]
+    for one in long:
+        one["name"] = "export"
+    return spans
+
+
+def huge_inputs(n, rng):
+    return (6003, {"tokens": 60_000}) if n in (70, 200) else by_tokens(n, rng)
+
+
+def replicas(times, seed, **options):
+    return [
+        request(
+            served(lambda n, rng, ms=ms: ms, count=60, gap_ms=300, seed=seed + at, **options),
+            host=host,
+            pid=at,
+        )
+        for at, (host, ms) in enumerate(times.items())
+    ]
+
+
+def deploy(seed):
+    old, new = (
+        served(lambda n, rng, ms=ms: ms, count=60, gap_ms=200, seed=seed, start=ms * 3000) for ms in (20, 40)
+    )
+    return [request(old, version="1.4"), request(new, pid=2, version="1.5")]
+
+
+def served_elsewhere(seed):
+    """Twenty requests at once, whose work one thread does in traces of its own."""
+    requests = [span("POST /chat", n / 10, 50.2 * (n + 1), kind=2) for n in range(20)]
+    work = [span("generate", 50.2 * n, 50) for n in range(20)]
+    return [request(requests, scope="a.framework"), request(work)]
+
+
+CUBLAS = ("RuntimeError", "CUBLAS_STATUS_EXECUTION_FAILED")
+#: What is planted, the only finding's kind, and a pattern for its summary.
+FAULTS = {
+    "errors from some moment on": (
+        lambda seed: served(shape="even", fails=lambda n, rng: n >= 200 and CUBLAS, seed=seed),
+        "errors",
+        r"100 of 300 calls of request failed \(33.3%\), in infer: RuntimeError: CUBLAS_STATUS_EXECUTION_FAILED\. "
+        r"That began at 2023-11-14 22:13:30 UTC, and 100% have failed since",
+    ),
+    "errors all along": (
+        lambda seed: served(fails=lambda n, rng: n % 20 == 3 and CUBLAS, seed=seed),
+        "errors",
+        r"\(5.0%\), in infer.* The first was at",
+    ),
+    "overload": (
+        lambda seed: served(gap_ms=13, shape="even", seed=seed),
+        "overload",
+        r"faster than they are served, 7\d\.\d a second against 4\d\.\d: .* 9\d% of all their time is in queue",
+    ),
+    "overload of three workers": (
+        lambda seed: served(gap_ms=4, workers=3, seed=seed),
+        "overload",
+        "in queue",
+    ),
+    "overload in a queue of any name": (
+        lambda seed: served(by_tokens, gap_ms=5, workers=3, queue="get_model", seed=seed),
+        "overload",
+        "in get_model",
+    ),
+    "overload with no span for the queue": (
+        lambda seed: served(gap_ms=13, queue=None, seed=seed),
+        "overload",
+        "behind earlier calls",
+    ),
+    "overload seen in a framework's spans": (served_elsewhere, "overload", "of their work in generate"),
+    "head of line": (
+        lambda seed: served(long_now_and_then, seed=seed),
+        "slow_calls",
+        "in queue behind 3 calls of request with tokens=8000, .*mostly in infer",
+    ),
+    "head of line with no span for the queue": (
+        lambda seed: served(long_now_and_then, queue=None, seed=seed),
+        "slow_calls",
+        "behind 3 calls of request with tokens=8000",
+    ),
+    "behind a rare call of another name": (another_route, "slow_calls", "in queue behind 3 calls of export"),
+    "two huge inputs": (
+        lambda seed: served(huge_inputs, workers=99, seed=seed),
+        "slow_calls",
+        "2 of 300 calls .* huge, with tokens=60000",
+    ),
+    "errors on one host": (
+        lambda seed: [
+            request(
+                served(fails=lambda n, rng, host=host: host == "b" and n % 2 and CUBLAS, count=60), host=host
+            )
+            for host in "ab"
+        ],
+        "errors",
+        r"30 of 120 calls .* All were on host b\.",
+    ),
+    "a blocked loop": (blocks, "blocked_loop", r"stood still 5 times for about 400 ms, in export\(\)"),
+    "a slow host": (
+        lambda seed: replicas({"a": 20, "b": 80, "c": 20}, 2 * seed),
+        "slow_replica",
+        r"On host b, of 3 replicas.* [34]\.\d times as long: .* more goes to infer",
+    ),
+    "a deploy": (
+        deploy,
+        "slowdown",
+        r"Since 2023-11-14 22:15:20 UTC, when service.version became 1.5 \(from 1.4\)",
+    ),
+    "slower from some moment on": (
+        lambda seed: served(lambda n, rng: 20 + 20 * (n >= 200), gap_ms=100, shape="even", seed=seed),
+        "slowdown",
+        "Since 2023-11-14 22:13:40 UTC",
+    ),
+    "slow for their size": (
+        lambda seed: served(slow_for_its_size, workers=99, seed=seed),
+        "slow_calls",
+        r"15 of 300 .* (9|10|11)\.\d times the .* that their size explains: .* goes to infer",
+    ),
+    "one huge call": (
+        lambda seed: served(lambda n, rng: 20 + 5000 * (n == 150), workers=99, seed=seed),
+        "slow_calls",
+        "1 of 300 calls",
+    ),
+    **{
+        f"a batch that is linked from {end}": (
+            lambda seed, end=end: batched(
+                lambda n: 500 * (n in (20, 50)), linked_from=end, gap_ms=20, seed=seed
+            ),
+            "slow_calls",
+            "reload in the linked batch",
+        )
+        for end in ("request", "batch")
+    },
+}
+
+
+@pytest.mark.parametrize("name", serving.HEALTHY)
+def test_a_healthy_service_has_no_finding(saved, name):
+    assert [report(saved(serving.HEALTHY[name](seed)))["findings"] for seed in SEEDS] == [[], []]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_the_only_finding(saved, name):
+    plant, kind, pattern = FAULTS[name]
+    for seed in SEEDS:
+        (finding,) = report(saved(plant(seed)))["findings"]
+        assert finding["kind"] == kind
+        assert re.search(pattern, finding["summary"]), finding["summary"]
+
+
+def test_requests_that_were_held_up_lead_to_the_trace_of_one_that_held_them(saved):
+    path = saved(served(long_now_and_then))
+    (finding,) = report(path)["findings"]
+    assert "tokens = 8000" in cli("show", path, "--trace", finding["trace_id"], "--attributes").out
+
+
+@pytest.mark.parametrize(
+    ("work", "rate"),
+    [
+        (by_tokens, r"3\.\d+ ms \+ 0\.(1|09)\d* ms \* tokens"),
+        (by_shape, r"e-05 ms \* elements of torch.inputs"),
+    ],
+)
+def test_a_tail_that_follows_the_size_is_said_with_its_rate(saved, work, rate):
+    out = cli("report", saved(served(work, workers=99))).out
+    assert re.search(rf"follows the size of its input\. Its work takes .*{rate}", out)
+    assert out.count("Among the largest") == 2
+
+
+def test_the_report_opens_with_the_traffic(saved):
+    def work(n, rng):
+        return 100, {"gen_ai.usage.output_tokens": 30, "generation.first_token_ms": 12.0}
+
+    spans = served(work, count=200, gap_ms=500, shape="even", fails=lambda n, rng: n == 7 and CUBLAS)
+    (figures,) = report(saved(spans))["requests"]
+    assert (figures["count"], figures["errors"], figures["first_token_ms"]["p50"]) == (200, 1, 12)
+    assert (figures["per_second"], figures["tokens_per_second"]) == pytest.approx((2, 60), rel=0.01)
+    assert re.fullmatch(
+        r"request: 200 calls, 2.01 a second, 1 failed \(0.5%\), latency p50 10\d ms and p95 1\d\d ms, "
+        r"first token p50 12.0 ms and p95 12.0 ms, 59.9 tokens a second\.",
+        cli("report", saved(spans)).out.splitlines()[1],
+    )
+
+
+@pytest.mark.parametrize("end", ["request", "batch"])
+def test_show_puts_a_batch_under_its_request(saved, end):
+    path = saved(batched(lambda n: 500 * (n == 20), linked_from=end))
+    tree = cli("show", path, "--span", "request", "--slowest").out
+    assert re.search(r"batch \[linked, trace \w{8}\].*\n.*(reload|model)", tree)
+    assert tree.count("request") == 1
+
+
+def test_the_services_own_request_spans_count_and_those_of_others_do_not(saved):
+    ours, alone = span("POST /classify", 0, 30, kind=2), span("GET /health", kind=2)
+    path = saved(
+        [
+            request([ours, alone, span("http send", parent=ours)], scope="a.framework"),
+            request([span("GET /cart", 0, 30, kind=2)], service="shop", pid=2, scope="a.framework"),
+            request([span("classify", 1, 20, parent=ours)]),
+        ]
+    )
+    assert list(rows(path)) == ["POST /classify", "classify", "GET /health"]
+    assert "skipped 2 spans of other programs" in cli("report", path).err
+
+
+def test_a_language_model_with_answers_of_any_length_is_explained_by_both_counts(saved):
+    out = cli("report", saved(served(generation, workers=64))).out
+    assert re.search(
+        r"[78]\.\d+ ms \* gen_ai.usage.output_tokens \+ 0\.[12]\d* ms \* gen_ai.usage.input_tokens", out
+    )
