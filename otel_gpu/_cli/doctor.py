@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from otel_gpu._config import settings, standard
+from otel_gpu._config import secrets, settings, standard
 from otel_gpu._config.variables import Variable
 from otel_gpu._core import ranks
 from otel_gpu._cuda import native
@@ -74,22 +74,15 @@ def _worth_showing(variable: Variable[Any]) -> bool:
 
 
 def _row(variable: Variable[Any]) -> tuple[str, ...]:
-    value = variable.read()
-    if variable.problem() or not variable.text():
-        shown = _UNSET_MEANS.get(variable.name) or ("unset" if value is None else str(value).lower())
-        return (
-            variable.name,
-            shown,
-            "default (the environment's is invalid)" if variable.text() else "default",
-        )
-    shown = variable.text()
-    if variable.secret:
-        shown = re.sub(r"=[^,]*", "=***", shown) if variable.name.endswith("HEADERS") else "***"
-    return (
-        variable.name,
-        standard.without_secrets(shown) if "ENDPOINT" in variable.name else shown,
-        "environment",
-    )
+    name, text, value = variable.name, variable.text(), variable.read()
+    if variable.problem() or not text:
+        default = _UNSET_MEANS.get(name) or ("unset" if value is None else str(value).lower())
+        return name, default, "default (the environment's is invalid)" if text else "default"
+    if (shown := secrets.public(name, text)) is None:
+        shown = re.sub(r"=[^,]*", "=***", text) if name.endswith("HEADERS") else "***"
+    elif shown != text:
+        shown += " (secrets hidden)"
+    return name, shown, "environment"
 
 
 def _misspelled() -> Iterator[str]:

@@ -52,8 +52,8 @@ _BOUNDS = checked(
 _DEFAULT_BOUNDS = tuple(float(f"{50e-6 * 2 ** (n / 2):.3g}") for n in range(47))
 
 
-def _declare(name: str, kind: Type[T], default: T, *, secret: bool = False) -> Variable[T]:
-    variable = Variable("OTEL_GPU_" + name, kind, default, secret)
+def _declare(name: str, kind: Type[T], default: T) -> Variable[T]:
+    variable = Variable("OTEL_GPU_" + name, kind, default)
     VARIABLES.append(variable)
     return variable
 
@@ -79,9 +79,14 @@ WARN_AFTER = _declare("WARN_AFTER", SECONDS, None)
 EXIT_TIMEOUT = _declare("EXIT_TIMEOUT", SECONDS_OR_ZERO, 5.0)
 SIGTERM = _declare("SIGTERM", BOOLEAN, True)
 PROFILE_DIR = _declare("PROFILE_DIR", PATH, None)
-PROFILE_TOKEN = _declare("PROFILE_TOKEN", TEXT, None, secret=True)
+PROFILE_TOKEN = _declare("PROFILE_TOKEN", TEXT, None)
 
 SDK_DISABLED = Variable("OTEL_SDK_DISABLED", BOOLEAN, False)
+
+
+def paths() -> dict[str, str]:
+    """Those that are set, made absolute: another process may have another working directory."""
+    return {each.name: each.read() for each in VARIABLES if each.type is PATH and each.text()}
 
 
 class Settings:

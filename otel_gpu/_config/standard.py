@@ -19,18 +19,14 @@ T = TypeVar("T")
 VARIABLES: dict[str, Variable[Any]] = {SDK_DISABLED.name: SDK_DISABLED}
 
 
-def _declare(name: str, kind: Type[T], default: T, *, secret: bool = False) -> Variable[T]:
-    variable = VARIABLES[name] = Variable(name, kind, default, secret)
+def _declare(name: str, kind: Type[T], default: T) -> Variable[T]:
+    variable = VARIABLES[name] = Variable(name, kind, default)
     return variable
 
 
 def plug_in(group: str, name: str) -> Any:
     """The entry point that an installed package offers under that name, if any does."""
     return next((each for each in entry_points(group=group) if each.name.lower() == name), None)
-
-
-def without_secrets(url: str) -> str:
-    return re.sub(r"\?.*", "?***", re.sub(r"(^|//)[^/]*@", r"\1***@", url))
 
 
 def _is_url(text: str) -> bool:
@@ -50,7 +46,7 @@ def _are_headers(text: str) -> bool:
 def _seconds(text: str) -> float:
     # 0 means no limit. The specification counts milliseconds and Python's exporters seconds, so people write both.
     value = float(text)
-    return (value if value < 100 else value / 1000) or math.inf
+    return (value if value < 1000 else value / 1000) or math.inf
 
 
 _SAMPLERS = [
@@ -118,7 +114,7 @@ _OTLP: dict[str, Type[Any]] = {
 }
 for _signal in ("", "TRACES_", "METRICS_"):
     for _option, _kind in _OTLP.items():
-        _declare(f"OTEL_EXPORTER_OTLP_{_signal}{_option}", _kind, None, secret=_option == "HEADERS")
+        _declare(f"OTEL_EXPORTER_OTLP_{_signal}{_option}", _kind, None)
 
 
 def otlp(signal: str, option: str) -> Variable[Any]:

@@ -11,6 +11,10 @@ threshold = LEVELS["debug"]
 settings: Settings
 #: From `set_level`.
 chosen_level: str | None = None
+#: Some entry point has set up the export, which may have been shut down since.
+exporting_began = False
+#: The program has called `configure()`, or its parent has.
+configured = False
 #: The interpreter is about to end, so no span is made any more.
 exiting = False
 

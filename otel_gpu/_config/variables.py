@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from otel_gpu._config import secrets
 from otel_gpu._util.log import warn_once
 
 T = TypeVar("T")
@@ -26,7 +27,6 @@ class Variable(Generic[T_co]):
     name: str
     type: Type[T_co]
     default: T_co
-    secret: bool = False
 
     def text(self) -> str:
         """The value as set, less stray white space. Empty means unset."""
@@ -37,7 +37,7 @@ class Variable(Generic[T_co]):
             if text := self.text():
                 self.type.parse(text)
         except ValueError:
-            shown = "" if self.secret else f"={text[:100]!r}"
+            shown = f"={text[:100]!r}" if secrets.public(self.name, text) == text else ""
             return f"{self.name}{shown} is ignored: it must be {self.type.allowed}"
         return None
 

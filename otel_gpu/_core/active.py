@@ -13,7 +13,17 @@ from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_gpu._compat.dynamo import in_compiled_region
 from otel_gpu._config import state
-from otel_gpu._core import components, context, failures, outputs, ranks, resolver, tracers, watchdog
+from otel_gpu._core import (
+    components,
+    context,
+    failures,
+    outputs,
+    ranks,
+    resolver,
+    sampling,
+    tracers,
+    watchdog,
+)
 from otel_gpu._core.context import ENTRY, JOINED, SPAN, Entry
 from otel_gpu._core.device import DeviceUsage
 from otel_gpu._core.handle import Handle
@@ -230,6 +240,8 @@ class ActiveSpan:
         self.wall_offset_ns = time_ns() - now
         span = self.span = INVALID_SPAN if tracer is None else self.start_span(tracer, within)
         self.recording = span.is_recording()
+        if sampling.watching and tracer is not None:
+            sampling.note(tracer, self.recording)
         self.measured = self.recording or self.policy.measures_unsampled()
         self.ids = shown = span.get_span_context()
         if tracer is None or self.muted:  # what hangs under it must hang under a span that will be exported

@@ -13,7 +13,7 @@ from types import FrameType
 from opentelemetry.trace import TracerProvider
 
 from otel_gpu._config import state
-from otel_gpu._core import active, components, ids, losses, resolver, tracers, watchdog
+from otel_gpu._core import active, components, ids, losses, resolver, sampling, tracers, watchdog
 from otel_gpu._cuda import discovery
 from otel_gpu._util import finalizers, threads
 from otel_gpu._util.background import Flush
@@ -51,7 +51,7 @@ class Core(components.Component):
         finalizers.collection.clear()
         threads.running.clear()
         tracers.rebind()
-        for module in (active, discovery, ids, losses, resolver, watchdog):
+        for module in (active, discovery, ids, losses, resolver, sampling, watchdog):
             module.after_fork()
 
 
@@ -187,6 +187,7 @@ def _finish(timeout: float, cut_open_spans: bool, gpu_timeout: float) -> None:
         for request in requests:
             request.give_up()
         losses.report()
+        sampling.report()
     except Exception:
         own_failure()
 

@@ -10,8 +10,10 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace import get_tracer_provider
 
+from otel_gpu._config import settings, state
 from otel_gpu._core import components, ids
 from otel_gpu._model import names
+from otel_gpu._util.log import warn_once
 from otel_gpu._version import __version__
 
 
@@ -71,6 +73,9 @@ def _bind() -> None:
         else:
             _bound = _adapted(provider.get_tracer(names.SCOPE, __version__))
         _bound_for = seen
+    if not state.exporting_began and _captured_by is None and settings.TRACE_DIR.text():
+        fix = "call otel_gpu.configure() before the first span, or start the program with `otel-gpu run`"
+        warn_once(fix, "%s is set, but nothing writes spans there: %s.", settings.TRACE_DIR.name, fix)
 
 
 def rebind() -> None:

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from otel_gpu._config import settings, state
-from otel_gpu._config.variables import PATH
 from otel_gpu._core import tracers
 from otel_gpu._entry.configure import enter
 from otel_gpu._entry.startup import _otel_gpu_startup as startup
@@ -19,9 +18,7 @@ def environment() -> dict[str, str]:
     """This process's environment, changed so that a Python which gets it is traced, and its children too."""
     ignored = "PYTHON" if sys.flags.ignore_environment else ()
     made = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
-    for variable in settings.VARIABLES:
-        if variable.type is PATH and variable.text():  # a child may have another working directory
-            made[variable.name] = variable.read()
+    made |= settings.paths()
     folder = Path(startup.__file__).absolute().parent
     path = [
         str(folder),

@@ -42,9 +42,11 @@ def enter(entry: str, service_name: str | None) -> None:
             setup.import_all()
         with components.lock:
             if export.pipeline is None:
+                state.exporting_began = True
                 theirs = tracers.applications_provider()
                 export.open(service_name, through_theirs=entry == CONFIGURE and theirs is not None)
             if entry == CONFIGURE:
+                state.configured = True
                 export.become_global()
             table.turn_on(entry)
         tracers.get()

@@ -17,15 +17,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 from opentelemetry import context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from otel_gpu._config import settings, state
-from otel_gpu._config.variables import PATH
+from otel_gpu._config import secrets, settings, state
 from otel_gpu._core import components, lifecycle, losses, tracers
 from otel_gpu._core.span import span
 from otel_gpu._core.wrappers import named
 from otel_gpu._entry.configure import configure
 from otel_gpu._export.setup import export
 from otel_gpu._instrumentation.runtime.life import life
-from otel_gpu._instrumentation.runtime.threads import Request
+from otel_gpu._instrumentation.runtime.threads import Request, is_traced
 from otel_gpu._model import names
 from otel_gpu._util.log import own_failure
 
@@ -41,19 +40,17 @@ class _Snapshot(NamedTuple):
     service_name: str | None
 
 
+def _public_settings() -> dict[str, str]:
+    found = {
+        name: secrets.public(name, value) for name, value in os.environ.items() if name.startswith("OTEL_")
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def _take_snapshot() -> _Snapshot:
     parent: dict[str, str] = {}
     TraceContextTextMapPropagator().inject(parent)
-    carried = {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith("OTEL_") and "HEADERS" not in name
-    }
-    for variable in settings.VARIABLES:
-        if variable.secret:
-            carried.pop(variable.name, None)
-        elif variable.type is PATH and variable.text():  # a worker has another working directory
-            carried[variable.name] = variable.read()
+    carried = _public_settings() | settings.paths()
     if (level := state.chosen_level) is not None:
         carried[settings.LEVEL.name] = level
     resource = getattr(tracers.applications_provider() or tracers.own, "resource", None)
@@ -135,12 +132,13 @@ def _set_up(snapshot: _Snapshot) -> None:
         for name in _applied.keys() - snapshot.settings.keys():
             os.environ.pop(name, None)
     _applied = snapshot.settings
-    os.environ.update(snapshot.settings)
+    # Where the worker has the same endpoint with its password, that stays.
+    os.environ.update(snapshot.settings.items() - _public_settings().items())
     configure(service_name=snapshot.service_name)
 
 
 def _wrapper(function: Callable[..., Any], caller: Caller) -> Callable[..., Any]:
-    traced = span(function)
+    traced = function if is_traced(function) else span(function)
 
     async def run_coroutine(*args: Any, **kwargs: Any) -> Any:
         with caller.continued():
@@ -150,8 +148,9 @@ def _wrapper(function: Callable[..., Any], caller: Caller) -> Callable[..., Any]
         with caller.continued():
             return traced(*args, **kwargs)
 
+    is_async = inspect.iscoroutinefunction(traced) or inspect.iscoroutinefunction(type(traced).__call__)
     # `threads` knows a traced target by this name.
-    wrapper: Any = named(run_coroutine if inspect.iscoroutinefunction(traced) else run, "worker")
+    wrapper: Any = named(run_coroutine if is_async else run, "worker")
     functools.update_wrapper(wrapper, function, updated=())
     # Under its own name, cloudpickle would send a reference to it, and lose the caller's trace.
     wrapper.__qualname__ = f"worker.<locals>.{wrapper.__name__}"
@@ -201,7 +200,7 @@ class _ByName(NamedTuple):
 def worker(fn: F) -> F:
     """Wraps a function that will run in another process: a Ray task, a Ray Train worker or a spawned child.
 
-    There it takes over this process's `OTEL_*` settings (never the headers), configures tracing, runs as a
+    There it takes over this process's `OTEL_*` settings (never a secret), configures tracing, runs as a
     child of the span that is current here, and delivers its spans before it returns. On another thread
     of this process, such as a pool's, it is a child of that span too.
     """

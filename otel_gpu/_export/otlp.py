@@ -8,6 +8,7 @@ from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from otel_gpu._config import standard
+from otel_gpu._config.secrets import public_url
 from otel_gpu._util.log import warn_once
 
 Signal = Literal["traces", "metrics"]
@@ -29,7 +30,7 @@ class Destination:
         return {name.strip().lower(): unquote(value.strip()) for name, _, value in pairs}
 
     def __str__(self) -> str:
-        return f"{standard.without_secrets(self.url)} ({'gRPC' if self.is_grpc else 'HTTP'})"
+        return f"{public_url(self.url)} ({'gRPC' if self.is_grpc else 'HTTP'})"
 
 
 def destination(signal: Signal) -> Destination:
@@ -44,7 +45,7 @@ def destination(signal: Signal) -> Destination:
         plain = local and not standard.otlp(signal, "CERTIFICATE").read() if insecure is None else insecure
         parts = parts._replace(scheme="http" if plain else "https")
         if insecure is None:
-            guess = standard.without_secrets(parts.geturl())
+            guess = public_url(parts.geturl())
             problem = f"{variable.name} has no scheme, so {guess} is used: begin it with http:// or https://"
             warn_once(problem, "%s.", problem)
     if not is_grpc and signal.upper() not in variable.name:

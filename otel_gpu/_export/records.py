@@ -15,7 +15,8 @@ from opentelemetry.sdk.trace import Event, ReadableSpan, SpanLimits
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
 
-from otel_gpu._export import resource
+from otel_gpu._config import state
+from otel_gpu._export import queries, resource
 from otel_gpu._model import names, values
 from otel_gpu._util.clock import time_ns
 from otel_gpu._version import __version__
@@ -129,7 +130,10 @@ def readable(
 
 
 def repaired(span: ReadableSpan) -> ReadableSpan:
-    """Another library's span, or a copy without what would lose its batch or break Jaeger's UI."""
+    """Another library's span, or a copy without what would lose its batch or break Jaeger's UI.
+
+    Where the program has not asked for these spans to be exported, their queries go too.
+    """
     room, changed = values.MAX_SPAN_BYTES, False
 
     def fix(value: Any, limit: int = values.MAX_TEXT_BYTES) -> Any:
@@ -145,7 +149,13 @@ def repaired(span: ReadableSpan) -> ReadableSpan:
         changed = changed or fixed != value
         return fixed
 
-    copy = readable(span, span.resource, fix)
+    def fix_and_hide(value: Any, *limit: int) -> Any:
+        nonlocal changed
+        hidden = queries.remove(fixed := fix(value, *limit))
+        changed = changed or hidden != fixed
+        return hidden
+
+    copy = readable(span, span.resource, fix if state.configured else fix_and_hide)
     whole = not changed and room > 0 and isinstance(span.start_time, int) and isinstance(span.end_time, int)
     return span if whole else copy
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from otel_gpu._cli._checks import processes
+from otel_gpu._cli._checks.results import Outcome, in_rounds
 from otel_gpu._cli.verify import CHECKS
 from tests.support.programs import ROOT
 
@@ -23,6 +24,15 @@ def helper():
 
 def results(record):
     return {check["name"]: check["result"] for check in record["checks"]}
+
+
+@pytest.mark.parametrize(
+    ("rounds", "result"),
+    [("+-----", "fail"), ("-----+", "fail"), ("++----", "fail"), ("-+-+++", "pass"), ("+++", "pass")],
+)
+def test_a_check_passes_only_if_most_of_its_rounds_agree(rounds, result):
+    outcomes = (Outcome("pass" if sign == "+" else "fail") for sign in rounds)
+    assert in_rounds(outcomes.__next__).result == result
 
 
 def test_with_no_gpu_there_is_nothing_to_check(programs):

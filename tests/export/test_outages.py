@@ -41,7 +41,7 @@ def test_export_resumes_when_the_collector_returns(programs, receiver, protocol,
         otel_gpu.span("delivered")(os.getpid)()
         print(otel_gpu.flush(30))
     """
-    process = programs.start(code, **receiver.settings(protocol), OTEL_EXPORTER_OTLP_TIMEOUT=500)
+    process = programs.start(code, **receiver.settings(protocol), OTEL_EXPORTER_OTLP_TIMEOUT=0.5)
     assert process.stdout.readline() == "False\n"
     receiver.answer = 200
     print(file=process.stdin, flush=True)

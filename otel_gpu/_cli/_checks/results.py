@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 #: The name of a device of the simulated runtime.
 SIMULATED = "Simulated GPU"
-_ROUNDS = 6
+_ROUNDS = 5
 
 
 class Outcome(NamedTuple):
@@ -27,8 +28,9 @@ def skipped(reason: str) -> Outcome:
 
 
 def in_rounds(measure: Callable[[], Outcome]) -> Outcome:
-    """Another process can spoil one round of a reference. A wrong figure of ours is wrong in all of them."""
-    for _ in range(_ROUNDS):
-        if (outcome := measure()).result != "fail":
-            break
-    return outcome
+    """What most rounds find: another process can spoil a round's reference, or make it agree by chance."""
+    results = Counter[str]()
+    while True:
+        results[(outcome := measure()).result] += 1
+        if outcome.result == "skipped" or results[outcome.result] > _ROUNDS / 2:
+            return outcome
