@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import re
-import secrets
-import socketserver
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from otel_gpu._cli import CommandError, common
-from otel_gpu._config.settings import PROFILE_DIR, PROFILE_TOKEN
+from otel_gpu._config.settings import PROFILE_DIR
 from otel_gpu._util.text import ABSENT, counted, duration, plain, table
 from otel_gpu.profiling._store import model
 from otel_gpu.profiling._store.folder import Folder
@@ -162,29 +159,10 @@ def _clear(folder: Folder, args: argparse.Namespace) -> Iterator[str]:
 
 
 def _serve(folder: Folder, args: argparse.Namespace) -> list[str]:
-    from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
-
-    from otel_gpu.profiling._web.apps import WSGIPage
-
-    class Server(socketserver.ThreadingMixIn, WSGIServer):
-        daemon_threads = True
-
-    class Handler(WSGIRequestHandler):
-        def log_message(self, format: str, *args: Any) -> None:
-            pass
+    from otel_gpu._cli import server
+    from otel_gpu.profiling._web.page import Page
 
     folder.check()
-    token = PROFILE_TOKEN.read() or secrets.token_urlsafe(18)
-    page = WSGIPage(token, args.jaeger_url, lambda: folder)
-    try:
-        server = make_server("127.0.0.1", args.port, page, Server, Handler)
-    except (OSError, OverflowError) as error:
-        raise CommandError(
-            f"can't listen on 127.0.0.1:{args.port} ({error}): choose another --port"
-        ) from None
-    with server, contextlib.suppress(KeyboardInterrupt):
-        common.print_lines([f"Serving {plain(str(folder.path))} at http://127.0.0.1:{server.server_port}/"])
-        hint = f"The token is in {PROFILE_TOKEN.name}." if PROFILE_TOKEN.text() else f"Token: {token}"
-        print(hint, flush=True)
-        server.serve_forever()
+    page = Page(token := server.choose_token(), args.jaeger_url, lambda: folder)
+    server.serve(page.respond, str(folder.path), args.port, token=token)
     return []

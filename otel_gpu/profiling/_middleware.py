@@ -14,6 +14,7 @@ from otel_gpu._core.generators import Turns
 from otel_gpu._core.spec import Spec
 from otel_gpu._model import names
 from otel_gpu._util.log import own_failure
+from otel_gpu._util.web import asgi_headers, wsgi_headers, wsgi_text
 from otel_gpu.profiling import _follow
 from otel_gpu.profiling._request import REQUEST, Request
 
@@ -60,25 +61,6 @@ def _end(call: ActiveSpan | None, request: Request, error: BaseException | None)
             run.note_unmatched(request.span_name, ranks.current())
         except Exception:
             own_failure()
-
-
-def wsgi_text(value: str) -> str:
-    """WSGI gives UTF-8 as Latin-1."""
-    return value.encode("latin-1", "replace").decode(errors="replace")
-
-
-def wsgi_headers(environ: Mapping[str, Any]) -> dict[str, str]:
-    return {key[5:].lower().replace("_", "-"): value for key, value in environ.items() if key[:5] == "HTTP_"}
-
-
-def asgi_headers(scope: Scope) -> dict[str, str]:
-    headers: dict[str, str] = {}
-    for key, value in scope.get("headers", ()):
-        name, text = key.decode("latin-1").lower(), value.decode("latin-1")
-        headers[name] = (
-            f"{headers[name]}{'; ' if name == 'cookie' else ','}{text}" if name in headers else text
-        )
-    return headers
 
 
 class ASGIMiddleware:

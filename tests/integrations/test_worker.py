@@ -1,12 +1,11 @@
 import inspect
-import shutil
-import subprocess
 import sys
 
 import pytest
 
 import otel_gpu
 from otel_gpu.testing import capture
+from tests.support import network
 from tests.support.programs import named, one
 
 
@@ -61,15 +60,6 @@ def test_a_spawned_process_gets_the_context_and_the_settings_but_no_secret(progr
     assert 'raise ValueError("in the worker")' in made["events"][0]["attributes"]["exception.stacktrace"]
 
 
-def on_loopback_only():
-    """A prefix that runs a command in a network of its own, where that is permitted."""
-    if shutil.which("unshare") and shutil.which("ip"):
-        prefix = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
-
-
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Ray needs Python 3.11")
 def test_ray_train_workers_and_tasks_continue_the_drivers_trace(programs):
     script = programs.write(
@@ -101,7 +91,7 @@ def test_ray_train_workers_and_tasks_continue_the_drivers_trace(programs):
         "RAY_ADDRESS": None,
         "OTEL_GPU_TRACE_DIR": None,
     }
-    spans = programs.finish(programs.spawn([*on_loopback_only(), sys.executable, script], **settings)).spans
+    spans = programs.finish(programs.spawn([*network.prefix(), sys.executable, script], **settings)).spans
 
     workers = named(spans, "train_loop")
     assert [span["parent_id"] for span in workers] == [one(spans, "fit")["span_id"]] * 2

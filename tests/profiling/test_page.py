@@ -200,9 +200,11 @@ def add_report(sample, session, number, **facts):
     sample.folder.write_report(dataclasses.replace(profiling.report(CHECKOUT), **ids | facts), [], b"")
 
 
-@pytest.mark.parametrize("view", ["first page", "session's page", "clear"])
+@pytest.mark.parametrize("view", ["first page", "session's page", "clear", "start"])
 def test_a_page_that_is_out_of_date_leaves_a_newer_session_running(page, sample, view):
     sample.command("start", "mine")
+    if view == "start":
+        sample.command("stop")
     page.reload()
     if view == "session's page":
         page.get_by_role("link", name="mine").click()
@@ -214,12 +216,32 @@ def test_a_page_that_is_out_of_date_leaves_a_newer_session_running(page, sample,
     sample.command("start", "theirs")
     if view == "clear":
         page.get_by_text("Clear…").click()
-    page.get_by_role("button", name="Remove everything" if view == "clear" else "Stop").click()
-    assert "out of date: 'theirs' has started since" in page.get_by_role("alert").inner_text()
-    assert sample.session("theirs").state == "running"
+    page.get_by_role(
+        "button", name={"clear": "Remove everything", "start": "Start"}.get(view, "Stop")
+    ).click()
+    refusal = "'theirs' is still running" if view == "start" else "out of date: 'theirs' has started since"
+    assert refusal in page.get_by_role("alert").inner_text()
     page.unroute("**/*")
+    add_report(sample, sample.session("theirs"), 1, span="just now")
+    page.get_by_role("link", name="just now").wait_for()  # the page has fetched itself again
+    assert page.get_by_role("button").count() == 0  # so a second click hits none
+    assert sample.session("theirs").state == "running"
+    page.get_by_role("link", name="Show theirs").click()
     page.get_by_role("button", name="Stop").click()
     assert sample.session("theirs").state == "stopped"
+
+
+@pytest.mark.parametrize("view", ["first page", "session's page"])
+def test_a_report_that_arrives_after_stop_shows_without_a_reload(page, sample, view):
+    sample.command("start", "live")
+    page.reload()
+    if view == "session's page":
+        page.get_by_role("link", name="live").click()
+    page.get_by_role("button", name="Stop").click()
+    for _ in range(3):
+        page.wait_for_event("response", lambda response: response.request.resource_type == "fetch")
+    add_report(sample, sample.session("live"), 1, span="a long call")
+    page.get_by_role("link", name="a long call").wait_for()
 
 
 def test_a_running_sessions_state_is_kept_current(page, sample):
@@ -239,7 +261,7 @@ def test_a_running_sessions_state_is_kept_current(page, sample):
     sample.command("stop")
     sample.command("start", "theirs")
     page.unroute("**/*")
-    page.get_by_text("That session has ended, and another is running.").wait_for()
+    page.get_by_text("Another session is running.").wait_for()
     assert page.get_by_role("button", name="Stop").count() == 0
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from http import HTTPStatus
 from typing import Any
 
+from otel_gpu._util.web import MAX_BODY, Request, answer_wsgi, asgi_headers
 from otel_gpu.profiling._capture import OWNER
-from otel_gpu.profiling._middleware import Scope, asgi_headers, wsgi_headers, wsgi_text
+from otel_gpu.profiling._middleware import Scope
 from otel_gpu.profiling._request import REQUEST
-from otel_gpu.profiling._web.page import MAX_BODY, Page, Request
+from otel_gpu.profiling._web.page import Page
 
 
 def _leave_out() -> None:
@@ -52,27 +52,13 @@ class ASGIPage(Page):
             response = self.respond(request)
         else:
             response = await loop.run_in_executor(None, self.respond, request)
-        headers = [(name.lower().encode(), value.encode()) for name, value in response.headers.items()]
-        await send({"type": "http.response.start", "status": response.status, "headers": headers})
-        await send({"type": "http.response.body", "body": response.body})
+        headers, body = response.sent_for(request)
+        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": response.status, "headers": encoded})
+        await send({"type": "http.response.body", "body": body})
 
 
 class WSGIPage(Page):
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         _leave_out()
-        length = environ.get("CONTENT_LENGTH", "")[:12]
-        prefix, path = (wsgi_text(environ.get(key, "")) for key in ("SCRIPT_NAME", "PATH_INFO"))
-        request = Request(
-            environ["REQUEST_METHOD"],
-            prefix,
-            path if prefix.rstrip("/") == prefix != "" else "/" + path.removeprefix("/"),
-            environ.get("QUERY_STRING", ""),
-            wsgi_headers(environ),
-            environ["wsgi.input"].read(min(int(length), MAX_BODY + 1)) if length.isdecimal() else b"",
-            environ.get("wsgi.url_scheme") == "https",
-        )
-        response = self.respond(request)
-        start_response(
-            f"{response.status} {HTTPStatus(response.status).phrase}", list(response.headers.items())
-        )
-        return [response.body]
+        return answer_wsgi(self.respond, environ, start_response)

@@ -5,27 +5,26 @@ from __future__ import annotations
 import contextlib
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote, urlsplit
 
 import jinja2
 
 from otel_gpu._config.settings import PROFILE_TOKEN
 from otel_gpu._util import text
+from otel_gpu._util.access import Access, is_cross_site
+from otel_gpu._util.web import MAX_BODY, Request, Response
 from otel_gpu.profiling import _follow
 from otel_gpu.profiling._store import model
 from otel_gpu.profiling._store.folder import Folder, configured
 from otel_gpu.profiling._store.model import REPORT_ID, SESSION_ID, ProfilingError
 from otel_gpu.profiling._web import phrases
-from otel_gpu.profiling._web.access import Access, is_cross_site
 from otel_gpu.profiling._web.listing import Listing
 
 T = TypeVar("T")
 
-MAX_BODY = 16 * 1024
 _SESSIONS_PER_PAGE = 10
 _REPORTS_PER_PAGE = 50
 _VIEWS = rf"|sessions/{SESSION_ID}|reports/{REPORT_ID}(/(timeline|download))?"
@@ -34,40 +33,14 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline' data:; img-src data:; b
 _SANDBOX = _POLICY + "script-src 'unsafe-inline'; sandbox allow-scripts; frame-ancestors 'self'"
 
 
-@dataclass
-class Request:
-    method: str
-    prefix: str
-    path: str  # below the prefix
-    query: str
-    headers: Mapping[str, str]
-    body: bytes
-    secure: bool
-
-    @property
-    def home(self) -> str:
-        return "../" * (self.path.count("/") - 1) or "./"
-
-    @property
-    def destination(self) -> str:
-        """The view that a form wants to go on to."""
-        wanted = self.form.get("next", "")
-        return wanted if re.fullmatch(_VIEWS, wanted) else ""
-
-    @property
-    def parameters(self) -> dict[str, str]:
-        return dict(parse_qsl(self.query))
-
-    @property
-    def form(self) -> dict[str, str]:
-        return dict(parse_qsl(self.body.decode(errors="replace")))
+def _home(request: Request) -> str:
+    return "../" * (request.path.count("/") - 1) or "./"
 
 
-@dataclass
-class Response:
-    status: int
-    body: bytes = b""
-    headers: dict[str, str] = field(default_factory=dict)
+def _destination(request: Request) -> str:
+    """The view that a form wants to go on to."""
+    wanted = request.form.get("next", "")
+    return wanted if re.fullmatch(_VIEWS, wanted) else ""
 
 
 class Page:
@@ -90,18 +63,9 @@ class Page:
 
     def respond(self, request: Request) -> Response:
         try:
-            response = self._route(request)
+            return self._route(request)
         except ProfilingError as error:
-            response = self._message(request, 503, "Profiles can't be shown", str(error))
-        response.headers |= {
-            "Content-Length": str(len(response.body)),
-            "Cache-Control": "no-store",
-            "X-Content-Type-Options": "nosniff",
-            "Referrer-Policy": "same-origin",
-        }
-        if request.method == "HEAD":
-            response.body = b""
-        return response
+            return self._message(request, 503, "Profiles can't be shown", str(error))
 
     def _route(self, request: Request) -> Response:
         if not request.path.startswith("/"):  # relative links need the slash
@@ -133,7 +97,7 @@ class Page:
         return self._act(request, route) if is_action else self._view(request, *route.split("/"))
 
     def _log_in(self, request: Request, access: Access) -> Response:
-        wanted = request.destination
+        wanted = _destination(request)
         if not access.is_token(request.form.get("token", "")):
             return self._ask_for_token(request, wanted, wrong=True)
         response = _redirect(f"./{wanted}")
@@ -166,7 +130,7 @@ class Page:
         except (ValueError, ProfilingError) as error:
             return self._index(request, 400 if isinstance(error, ValueError) else 409, str(error))
         _follow.look()
-        return _redirect(f"./{request.destination}")
+        return _redirect(f"./{_destination(request)}")
 
     def _view(self, request: Request, kind: str, id: str = "", part: str = "") -> Response:
         if not kind:
@@ -213,6 +177,9 @@ class Page:
         folder = self._folder()
         ids, pages = _paged(request, folder.session_ids(), _SESSIONS_PER_PAGE)
         running = folder.running()
+        # A refused form gets no other session's Stop in the place where its own button was.
+        shown = request.form.get("session", "none") if problem else request.parameters.get("shown")
+        shown = shown or (running.id if running else "none")
         form = {"profiler": model.default_profiler(), "max_reports": model.MAX_REPORTS}
         return self._render(
             request,
@@ -226,8 +193,8 @@ class Page:
             profilers=model.PROFILERS,
             key=self._access and self._access.form_key,
             listing=Listing(),
-            replaced=running and request.parameters.get("shown", running.id) != running.id,
-            refresh=running and f"{request.home}?page={pages[0]}&shown={running.id}",
+            replaced=running and shown != running.id,
+            refresh=f"{_home(request)}?page={pages[0]}&shown={quote(shown)}",
         )
 
     def _not_found(self, request: Request) -> Response:
@@ -242,7 +209,7 @@ class Page:
 
     def _render(self, request: Request, template: str, status: int = 200, **values: Any) -> Response:
         nonce = secrets.token_hex(16)
-        html = self._templates.get_template(template).render(values, home=request.home, nonce=nonce)
+        html = self._templates.get_template(template).render(values, home=_home(request), nonce=nonce)
         policy = f"script-src 'nonce-{nonce}'; connect-src 'self'; "
         policy += "form-action 'self'; frame-src 'self'; frame-ancestors 'none'"
         headers = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": _POLICY + policy}
@@ -250,7 +217,7 @@ class Page:
 
 
 def _redirect(location: str) -> Response:
-    return Response(303, headers={"Location": location, "Content-Type": "text/plain"})
+    return Response(303, headers={"Location": location})
 
 
 def _paged(request: Request, items: Sequence[T], size: int) -> tuple[Sequence[T], tuple[int, int]]:

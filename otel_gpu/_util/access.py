@@ -1,4 +1,4 @@
-"""Who may see the page, and which posts it believes."""
+"""Who may see a page, and which posts it believes."""
 
 from __future__ import annotations
 
@@ -40,9 +40,10 @@ class Access:
             name == self._cookie_name and _same(value, self._cookie_value) for name, _, value in cookies
         )
 
-    def cookie(self, secure: bool) -> str:
+    def cookie(self, secure: bool, path: str = "") -> str:
         """With no path it belongs to the page's prefix. `Lax` lets it come along with a link from Jaeger."""
-        return f"{self._cookie_name}={self._cookie_value}; HttpOnly; SameSite=Lax" + "; Secure" * secure
+        flags = "; Secure" * secure + (path and f"; Path={path}")
+        return f"{self._cookie_name}={self._cookie_value}; HttpOnly; SameSite=Lax{flags}"
 
 
 def is_cross_site(headers: Mapping[str, str]) -> bool:
