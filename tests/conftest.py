@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 
@@ -28,6 +29,10 @@ for name in list(os.environ):
         "TRACEPARENT",
     ):
         del os.environ[name]
+
+# Spans that no setting sends anywhere are kept under this folder, which would be in the user's home.
+_state = tempfile.TemporaryDirectory(prefix="otel-gpu-state-")
+os.environ["XDG_STATE_HOME"] = _state.name
 
 # A shell starts background jobs with SIGINT ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

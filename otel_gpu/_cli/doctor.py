@@ -131,7 +131,7 @@ def _environment(problems: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:
-    from otel_gpu._export import diagnosis, meters, otlp, pipeline
+    from otel_gpu._export import diagnosis, meters, otlp, pipeline, transports
 
     if settings.SDK_DISABLED.read():
         problems.append("OTEL_SDK_DISABLED switches all tracing off. Unset it to get spans.")
@@ -142,8 +142,12 @@ def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:
     pipeline.trace_folder()  # warns of a limit with no folder
     names, folder = pipeline.exporter_names(), settings.TRACE_DIR.read()
     for name in names:
-        if name == "otlp":
+        if name in ("otlp", pipeline.DEFAULT):
             to = otlp.destination("traces")
+            if name == pipeline.DEFAULT and not transports.listens(to):
+                folder = str(settings.default_trace_dir())
+                yield "traces", f"{to}: nothing listens, so they are kept in a folder"
+                continue
             trouble = diagnosis.trouble_sending(diagnosis.test_span(), to)
             problems += [trouble] if trouble else []
             yield "traces", f"{to}: a test span {'did not arrive' if trouble else 'was accepted'}"
@@ -155,9 +159,8 @@ def _export(problems: list[str]) -> Iterator[tuple[str, ...]]:
             tempfile.TemporaryFile(dir=existing).close()
             yield "traces", f"{folder}: writable"
         except OSError as error:
-            problems.append(
-                f"{folder} can't be written ({error.strerror}). Correct {settings.TRACE_DIR.name}."
-            )
+            fix = "Correct" if settings.TRACE_DIR.text() else "Set"
+            problems.append(f"{folder} can't be written ({error.strerror}). {fix} {settings.TRACE_DIR.name}.")
             yield "traces", f"{folder}: not writable"
     elif not names:
         yield "traces", "off"

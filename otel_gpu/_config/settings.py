@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from pathlib import Path
 from typing import Any, TypeVar
 
 from otel_gpu._config.variables import (
@@ -87,6 +89,12 @@ SDK_DISABLED = Variable("OTEL_SDK_DISABLED", BOOLEAN, False)
 def paths() -> dict[str, str]:
     """Those that are set, made absolute: another process may have another working directory."""
     return {each.name: each.read() for each in VARIABLES if each.type is PATH and each.text()}
+
+
+def default_trace_dir() -> Path:
+    """Where spans are kept while no exporter, endpoint or folder is set, and no Collector listens."""
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (state if state.is_absolute() else Path.home() / ".local" / "state") / "otel-gpu" / "traces"
 
 
 class Settings:

@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from otel_gpu._config import standard
 from otel_gpu._export import otlp, resource
-from otel_gpu._export.pipeline import OtlpSender
 from otel_gpu._export.senders import Batch, Reply
+from otel_gpu._export.transports import OtlpSender
 
 _TIMEOUT = 3.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -21,8 +22,11 @@ _FILES_PER_LIMIT = 10  # so that deleting one file takes only a little of a limi
 
 
 class FileSender:
-    def __init__(self, folder: str, limit: int | None = None) -> None:
-        os.makedirs(folder, exist_ok=True)
+    def __init__(self, folder: str, limit: int | None = None, *, private: bool = False) -> None:
+        self._mode = 0o700 if private else 0o777
+        os.makedirs(folder, self._mode, exist_ok=True)
+        if private:
+            os.chmod(folder, self._mode)
         if not os.access(folder, os.W_OK):
             raise PermissionError(f"{folder} is not writable")
         self._path = Path(folder, new_file_name())
@@ -57,8 +61,8 @@ class FileSender:
 
     def _write(self, line: bytes) -> None:
         # Opened each time, so that the file can be moved away or deleted while the program runs.
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("ab+") as file:
+        self._path.parent.mkdir(self._mode, parents=True, exist_ok=True)
+        with open(self._path, "ab+", opener=functools.partial(os.open, mode=self._mode & 0o666)) as file:
             if size := file.tell():
                 file.seek(-1, os.SEEK_END)
             start = b"" if file.read(1) in (b"", b"\n") else b"\n"  # a full disk cut the last line short

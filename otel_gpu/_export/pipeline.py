@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import os
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,14 +16,18 @@ from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 from otel_gpu._compat import sdk
 from otel_gpu._config import settings, standard
 from otel_gpu._core import components
-from otel_gpu._export import otlp, protobuf, records, resource, transports
+from otel_gpu._export import otlp, records, resource, transports
 from otel_gpu._export.batcher import Batcher
+from otel_gpu._export.default import DefaultSender
 from otel_gpu._export.files import FileSender
-from otel_gpu._export.senders import Batch, ExporterSender, Reply, Sender
+from otel_gpu._export.senders import ExporterSender, Sender
 from otel_gpu._model import names
 from otel_gpu._util.background import Flush
 from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.log import own_failure, warn_once
+
+#: The name of the exporter that applies when no exporter, endpoint or folder is set.
+DEFAULT = "default"
 
 
 class Destination(NamedTuple):
@@ -31,17 +36,6 @@ class Destination(NamedTuple):
     timeout: float = math.inf
     url: str | None = None
     is_folder: bool = False
-
-
-class OtlpSender:
-    def __init__(self, to: otlp.Destination) -> None:
-        self._connection = transports.connect(to)
-
-    def send(self, batch: Batch, timeout: float) -> Reply:
-        return self._connection.post(protobuf.encode(batch), len(batch.spans), timeout)
-
-    def shutdown(self) -> None:
-        self._connection.close()
 
 
 def exporter_names() -> tuple[str, ...]:
@@ -54,10 +48,11 @@ def exporter_names() -> tuple[str, ...]:
             warn_once(
                 name, "%s.", unknown_exporter(standard.TRACES_EXPORTER.name, name, "otlp, console, none")
             )
-    if not known:
-        only_files = settings.TRACE_DIR.read() and not standard.otlp("traces", "ENDPOINT").read()
-        return () if only_files else ("otlp",)
-    return tuple(name for name in known if name != "none")
+    if known:
+        return tuple(name for name in known if name != "none")
+    if standard.otlp("traces", "ENDPOINT").read():
+        return ("otlp",)
+    return () if settings.TRACE_DIR.read() else (DEFAULT,)
 
 
 def unknown_exporter(variable: str, name: str, allowed: str) -> str:
@@ -72,9 +67,10 @@ def _for_console(span: ReadableSpan) -> str:
 
 
 def _destination(name: str) -> Destination:
-    if name == "otlp":
-        to = otlp.destination("traces")
-        return Destination(str(to), functools.partial(OtlpSender, to), otlp.timeout("traces"), to.url)
+    if name in ("otlp", DEFAULT):
+        to, pid = otlp.destination("traces"), os.getpid()
+        make = (lambda: DefaultSender(to, pid)) if name == DEFAULT else lambda: transports.OtlpSender(to)
+        return Destination(str(to), make, otlp.timeout("traces"), to.url)
     if name == "console":
         return Destination(
             "the console", lambda: ExporterSender(ConsoleSpanExporter(out=sys.stdout, formatter=_for_console))
@@ -88,7 +84,7 @@ def trace_folder() -> Destination | None:
     if folder is not None:
         make = functools.partial(FileSender, folder, limit)
         return Destination(f"{settings.TRACE_DIR.name}={folder}", make, is_folder=True)
-    if limit is not None:
+    if limit is not None and DEFAULT not in exporter_names():
         both = settings.TRACE_DIR_MAX_BYTES.name, settings.TRACE_DIR.name
         warn_once(both, "%s is ignored: %s is not set.", *both)
     return None

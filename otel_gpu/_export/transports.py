@@ -33,9 +33,9 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from otel_gpu._config import standard
-from otel_gpu._export import forks
+from otel_gpu._export import forks, protobuf
 from otel_gpu._export.otlp import NO_LIMIT, Destination
-from otel_gpu._export.senders import Reply
+from otel_gpu._export.senders import Batch, Reply
 from otel_gpu._util.clock import time_ns
 from otel_gpu._version import __version__
 
@@ -73,6 +73,27 @@ def connect(to: Destination) -> Http | Grpc:
     A request imports nothing: a child that is forked meanwhile would wait for that module's lock for ever.
     """
     return Grpc(to) if to.is_grpc else Http(to)
+
+
+def listens(to: Destination) -> bool:
+    """Whether anything on this host has the endpoint's port. A proxy is not asked."""
+    url = urlsplit(to.url)
+    try:
+        _create_connection((url.hostname, url.port or 80), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+class OtlpSender:
+    def __init__(self, to: Destination) -> None:
+        self._connection = connect(to)
+
+    def send(self, batch: Batch, timeout: float) -> Reply:
+        return self._connection.post(protobuf.encode(batch), len(batch.spans), timeout)
+
+    def shutdown(self) -> None:
+        self._connection.close()
 
 
 class Http:

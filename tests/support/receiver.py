@@ -47,7 +47,7 @@ class Receiver:
         partial = {"rejected_spans": len(spans) - len(taken), "error_message": self.message}
         return ExportTraceServiceResponse(partial_success=partial if any(partial.values()) else None)
 
-    def http(self, tls=None):
+    def http(self, tls=None, port=0):
         receiver = self
 
         class Handler(http.server.BaseHTTPRequestHandler):
@@ -72,7 +72,7 @@ class Receiver:
             def log_message(self, *args):
                 pass
 
-        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler)
         if tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(*tls)
