@@ -14,6 +14,8 @@ from otel_gpu._util.log import warn_once
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+#: Before a name: the value that the variable had, until a library set it for its own use.
+KEPT = "_OTEL_GPU_KEPT_"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Variable(Generic[T_co]):
 
     def text(self) -> str:
         """The value as set, less stray white space. Empty means unset."""
-        return os.environ.get(self.name, "").strip()
+        return os.environ.get(KEPT + self.name, os.environ.get(self.name, "")).strip()
 
     def problem(self) -> str | None:
         try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -29,6 +29,7 @@ def export(
     failure: Failure | str | None = None,
     always: bool = False,
     counted: bool = False,
+    links: Sequence[trace.Link] = (),
 ) -> trace.Span:
     """Exports it as any other span, from any thread.
 
@@ -45,7 +46,7 @@ def export(
         within = trace.set_span_in_context(parent or trace.INVALID_SPAN, Context())
         figures = {**(attributes or {}), **span.figures()}
         start = span.start_ns + span.wall_offset_ns
-        exported = tracer.start_span(span.name, within, attributes=figures, start_time=start)
+        exported = tracer.start_span(span.name, within, attributes=figures, links=links, start_time=start)
     end = max(span.end_ns, span.start_ns) + span.wall_offset_ns
     if isinstance(failure, str):
         exported.set_status(trace.Status(trace.StatusCode.ERROR, failure))

@@ -142,8 +142,8 @@ class _RecordTracer(trace.NoOpTracer):
         record = Record(self._sink, name, own, parent, kind, start_time or time_ns())
         if attributes:
             record.set_attributes(attributes)
-        for link in links:
-            record.add_link(link.context, link.attributes)
+        if links:
+            record.set_links(links)
         return record
 
 

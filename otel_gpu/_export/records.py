@@ -90,6 +90,15 @@ class Record(trace.Span):
         dropped = int(len(self.links) == limits.max_links)
         self.links, self.dropped_links = [*self.links, link][dropped:], self.dropped_links + dropped
 
+    def set_links(self, links: Sequence[Link]) -> None:
+        """Those that it starts with. An engine's step has dozens."""
+        limit = self._sink.limits.max_links
+        if any(link.attributes for link in links) or (limit is not None and len(links) > limit):
+            for link in links:
+                self.add_link(link.context, link.attributes)
+        else:
+            self.links = links
+
     def update_name(self, name: str) -> None:
         self.name = name
 
