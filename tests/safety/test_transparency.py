@@ -16,8 +16,8 @@ from otel_gpu.testing import capture
 def test_seeded_ranks_get_unique_ids_and_their_own_random_numbers(programs, receiver, provider):
     theirs = """
         from opentelemetry import trace
-        from otel_gpu._export import otlp, pipeline, senders
-        class Exporter(pipeline.OtlpSender):  # the SDK's own draws from `random`, for any span
+        from otel_gpu._export import otlp, senders, transports
+        class Exporter(transports.OtlpSender):  # the SDK's own draws from `random`, for any span
             def export(self, spans):
                 self.send(senders.Batch([(span, span.resource) for span in spans]), 30)
         from opentelemetry.sdk.trace import TracerProvider
