@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from otel_gpu._util.patching import Function, Patches
 MODULE = "torch._dynamo.callback"
 _LATER_PHASES = {"LAZY_BACKWARD": "backward", "CUDAGRAPH_RECORDING": "CUDA graph"}
 _MAX_REMEMBERED = 4096
+_NAMED_KEY = r"\b(?:L|G|kwargs|_modules|_parameters|_buffers|__dict__)\['\w+'\]"
+_WITHOUT_TEXT = re.compile(rf"""(?:tensor '(?:{_NAMED_KEY}|[^'"\n])*'(?= )|{_NAMED_KEY}|[^'"])*""")
 
 
 class Compile(NamedTuple):
@@ -73,8 +76,14 @@ def _describe(trigger: object = None, compile_id: object = None) -> Compile:
             if len(_functions) >= _MAX_REMEMBERED:
                 _functions.clear()
             _functions[str(compile_id)] = function
-            return Compile(function, reason)
+            return Compile(function, reason and _without_text(str(reason)))
     return Compile()
+
+
+def _without_text(guard: str) -> str:
+    """Cut at the first quote that is not part of a variable's name: a guard shows a string argument's value."""
+    named = _WITHOUT_TEXT.match(guard)
+    return guard if named is None or named.end() == len(guard) else f"{named[0]}…"
 
 
 def _name(code: CodeType) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from otel_gpu._compat import falls_back, warn_missing
 
@@ -84,6 +84,31 @@ def register_first_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> Remov
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
     return handle
+
+
+@falls_back(0, "tokens of calls that were not trained on may be counted")
+def next_node_number() -> int:
+    """Autograd numbers each thread's nodes in the order in which they are made."""
+    return int(sys.modules["torch"]._C._autograd._get_sequence_nr())
+
+
+@falls_back(0, "tokens of calls that were not trained on may be counted")
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+@falls_back(None, "losses under a GradScaler are not recorded")
+def loss_scale(scaler: Any) -> Tensor | None:
+    """As `get_scale()`, which would wait for the GPU."""
+    return scaler._get_scale_async()  # type: ignore[no-any-return]
+
+
+@falls_back(True, "closures get no spans")
+def has_step_hooks(optimizer: Any) -> bool:
+    """They are given the arguments of `step`."""
+    shared = sys.modules["torch.optim.optimizer"]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
 
 
 def is_early_stop(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span
 
+from otel_gpu._compat import event_loops
 from otel_gpu._compat.dynamo import in_compiled_region
 from otel_gpu._config import state
 from otel_gpu._core import (
@@ -19,6 +20,7 @@ from otel_gpu._core import (
     failures,
     outputs,
     ranks,
+    requests,
     resolver,
     sampling,
     tracers,
@@ -154,6 +156,7 @@ class ActiveSpan:
     policy = Policy()
     #: Its number, if it is a training step.
     step: int | None = None
+    cancelled = False
 
     def __init__(self, spec: Spec, name: str, function: str | None = None) -> None:
         # Python reads and writes a field much faster if the class has no default for it.
@@ -218,13 +221,19 @@ class ActiveSpan:
         within = outer if spec.context is None else spec.context
         if JOINED in within:
             within = within[JOINED](self, within)  # type: ignore[operator]
-        above, top = within.get(SPAN, INVALID_SPAN), within.get(ENTRY)
+        above: Span = within.get(SPAN, INVALID_SPAN)  # type: ignore[assignment]
+        top = within.get(ENTRY)
         if type(top) is Entry and top.shown is above:
             parent = _nearest_open(top.span)
         elif type(above) is Handle and isinstance(above.owner, ActiveSpan):
             parent = _nearest_open(above.owner)
         else:
             parent = innermost(within) if within else None
+        left = None
+        if above is not INVALID_SPAN and spec.context is None and (parent is None or event_loops.running()):
+            is_left = requests.is_left(above, self.name)
+            if is_left and parent is None:
+                left, within = above, trace.set_span_in_context(INVALID_SPAN, within)
         if above is INVALID_SPAN and tracers.inherited_parent is not None and spec.context is None:
             within = trace.set_span_in_context(tracers.inherited_parent, within)
         if self.hidden and (hidden_parent := _nearest_hidden(parent)) is not None:
@@ -242,6 +251,8 @@ class ActiveSpan:
         self.recording = span.is_recording()
         if sampling.watching and tracer is not None:
             sampling.note(tracer, self.recording)
+        if left is not None and self.recording:
+            span.add_link(left.get_span_context())
         self.measured = self.recording or self.policy.measures_unsampled()
         self.ids = shown = span.get_span_context()
         if tracer is None or self.muted:  # what hangs under it must hang under a span that will be exported
@@ -314,6 +325,8 @@ class ActiveSpan:
         try:
             if error is not None and self.failure is None and failures.is_failure(error):
                 self._fail(error)
+            elif error is not None and failures.is_cancellation(error):
+                self.cancelled = True
             if not self.end_ns:
                 now = self.end_time()
                 self.unfinished, self.end_ns = unfinished, now if now > self.start_ns else self.start_ns
@@ -366,6 +379,7 @@ class ActiveSpan:
                 self.ids,
                 exported,
                 self.spec.attributes,
+                self.cancelled,
             )
             try:
                 if failure is not None and exported is not None:

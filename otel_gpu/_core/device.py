@@ -7,6 +7,7 @@ from otel_gpu._core.spec import Spec
 from otel_gpu._cuda.devices import Device
 from otel_gpu._cuda.segment import Segment
 from otel_gpu._cuda.usage import Usage
+from otel_gpu._util.clock import monotonic_ns
 
 
 class DeviceUsage(Usage):
@@ -25,13 +26,22 @@ class DeviceUsage(Usage):
     def open_segment(self, spec: Spec, now_ns: int) -> None:
         index = spec.device if self.device is None else self.device.index
         self.segment = segment = Segment(self, index, spec.stream)
+        segment.may_be_elsewhere = spec.device is None and spec.role is None
         if (probe := segment.open(now_ns)) is not None:
             resolver.submit(probe)
 
-    def close_segment(self) -> None:
+    def restart_peak(self, spec: Spec) -> None:
+        """After another model was evicted. Unless the span has allocated by now, that one is not in its peak."""
+        if self.segment is not None:
+            self.close_segment(keep_idle_memory=False)
+            self.open_segment(spec, monotonic_ns())
+
+    def close_segment(self, keep_idle_memory: bool = True) -> None:
         """It may be called again after an interrupt."""
         if (segment := self.segment) is not None:
             segment.close()
+            if not keep_idle_memory and not segment.has_allocated():
+                segment.memory = None
             self.device = segment.device or self.device
             if self.ended:  # the span was cut short from another thread
                 segment.owner = None

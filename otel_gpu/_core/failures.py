@@ -31,6 +31,11 @@ def is_failure(error: BaseException) -> bool:
     return isinstance(error, Exception | KeyboardInterrupt)
 
 
+def is_cancellation(error: BaseException) -> bool:
+    """Of an asyncio or a Trio task."""
+    return not isinstance(error, Exception) and type(error).__name__ in ("CancelledError", "Cancelled")
+
+
 class _Stack(NamedTuple):
     frames: tuple[_Frame, ...]
     omitted: int

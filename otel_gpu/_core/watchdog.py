@@ -194,7 +194,7 @@ def _check() -> None:
         elif now >= each.due:
             due.append(each)
     behind = _streams_behind([each for each in due if not each.paused and each.span.gpu.segment is not None])
-    stuck = {each: side for each in due if (side := _side(each, behind))}
+    stuck = {each: side for each in due if (side := _side(each, behind)) is not None}
     # Of nested spans that are stuck together, the innermost says the most.
     enclosing = {each.span.parent for each in stuck if not each.span.end_ns}
     reports = 0
@@ -205,39 +205,41 @@ def _check() -> None:
             _report(each.span, side, waited, each.stack())
 
 
-def _streams_behind(watches: list[Watch]) -> list[Watch]:
-    """Those whose stream has work that is not done. If the driver does not answer, that is all of them."""
-    behind: list[Watch] = []
+def _streams_behind(watches: list[Watch]) -> dict[Watch, bool | None]:
+    """Whether each one's stream has work that is not done. If the driver does not answer, they all have."""
+    behind: dict[Watch, bool | None] = {}
     answered = threads.Event()
 
     def ask() -> None:
-        behind.extend([w for w in watches if (segment := w.span.gpu.segment) and segment.stream_is_behind()])
+        behind.update({w: segment.stream_is_behind() for w in watches if (segment := w.span.gpu.segment)})
         answered.set()
 
     if watches:
         resolver.run(ask)
         if answered.wait(_DRIVER_TIMEOUT):
             return behind
-    return [w for w in watches if (segment := w.span.gpu.segment) and segment.timed is not None]
+    return {w: True for w in watches if (segment := w.span.gpu.segment) and segment.timed is not None}
 
 
-def _side(watch: Watch, behind: list[Watch]) -> str | None:
+def _side(watch: Watch, behind: dict[Watch, bool | None]) -> str | None:
+    """Empty if it can't be told, and None if the span is not stuck."""
     if watch.span.end_ns or watch.paused:
         return "gpu" if watch.span.gpu.waiting else None
-    return "gpu" if watch in behind else "host"
+    return {True: "gpu", False: "host", None: ""}[behind.get(watch, False)]
 
 
 def _report(span: Watched, side: str, waited: float, stack: str) -> None:
     rank = span.rank or ranks.current()
     logger.warning(
-        "otel_gpu: span '%s'%s is stalled on the %s, %.1f s after it opened.\n%s",
+        "otel_gpu: span '%s'%s is stalled%s, %.1f s after it opened.\n%s",
         plain(span.name),
         "" if rank is None else f" of rank {rank.rank}",
-        "GPU" if side == "gpu" else "host",
+        side and f" on the {side.replace('gpu', 'GPU')}",
         waited,
         stack.rstrip(),
     )
-    export(names.STALL_SPAN, monotonic_ns() - int(waited * 1e9), span, stack, {names.STALL_SIDE: side})
+    attributes = {names.STALL_SIDE: side} if side else {}
+    export(names.STALL_SPAN, monotonic_ns() - int(waited * 1e9), span, stack, attributes)
 
 
 def _awaiting(waiter: Any) -> Iterator[FrameType]:

@@ -85,6 +85,8 @@ class Device:
         self.tracker = tracker
         self.helper = helper
         self.sampler = None if helper is None else Sampler(helper, index)
+        #: How often a thread has turned to a stream other than the default, while idle time is sampled.
+        self.stream_switches = 0
         self.overlaps = Overlaps()
         self.clock = Clock()
         self.clock_probed_ns = 0

@@ -34,6 +34,8 @@ torch: ModuleType | None = None
 early: dict[Early, None] = {}
 lock = threads.RLock()
 _bound = False
+_looked_ns = 0
+_LOOK_EVERY_NS = 200_000_000
 
 
 def bind() -> None:
@@ -116,6 +118,16 @@ def default_device() -> tuple[Device | None, bool]:
         return device, True
     used = [index for index in range(core._cuda_getDeviceCount()) if core._cuda_hasPrimaryContext(index)]
     return find_device(used[0]) if len(used) == 1 else None, bool(used)
+
+
+def others(device: Device, now_ns: int) -> list[Device]:
+    """The other devices on which the program has a context. It looks for new ones a few times a second."""
+    global _looked_ns
+    if now_ns - _looked_ns > _LOOK_EVERY_NS and torch is not None:
+        _looked_ns = now_ns
+        for index in range(torch._C._cuda_getDeviceCount()):
+            find_device(index)
+    return [other for other in list(devices.values()) if other is not device] if len(devices) > 1 else []
 
 
 def is_bad_fork() -> bool:

@@ -50,6 +50,10 @@ class Overlaps:
                 other.overlapped = True
                 self._alone.pop(other, None)
 
+    def has_other(self, owner: Usage) -> bool:
+        """Whether a span is open that is not one of this one's ancestors."""
+        return bool(self._open) and not set(_ancestors(owner)).issuperset(self._open)
+
     def leave(self, owner: Usage) -> None:
         self._alone.pop(owner, None)
         self._open.pop(owner, None)

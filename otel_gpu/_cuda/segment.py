@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from operator import add, sub
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from otel_gpu._config import state
 from otel_gpu._cuda import allocator, discovery, driver
 from otel_gpu._cuda.clock import DRIFT, TIGHT_NS
 from otel_gpu._cuda.devices import Device, StreamState, devices
-from otel_gpu._cuda.native import Sampler, Samples
+from otel_gpu._cuda.native import Sampler, Samples, Tracker
 from otel_gpu._cuda.pending import PendingEvent
 from otel_gpu._cuda.usage import Usage
 from otel_gpu._model.finished import Memory
@@ -26,6 +27,8 @@ class Segment(PendingEvent):
     """An interrupt may cut `open` or `close` short at any point. A further `close` then cleans up."""
 
     has_peak = True
+    #: Marks on the other devices' peaks, each with the bytes in use then.
+    _elsewhere: Sequence[tuple[Device, Tracker, int, int]] = ()
 
     def __init__(self, usage: Usage, index: int | None, stream: torch.Stream | None) -> None:
         PendingEvent.__init__(self, usage)
@@ -35,10 +38,12 @@ class Segment(PendingEvent):
         #: The stream that it times.
         self.timed: StreamState | None = None
         self.start_bytes: int | None = None
-        self._memory: Memory | None = None
+        self.memory: Memory | None = None
         self._mark: int | None = None
         self._peak_before = 0
         self._retries_before = 0
+        #: Nothing says which device the span's work is on.
+        self.may_be_elsewhere = False
         self._closed = False
         self._is_early = False
         self._is_first = False
@@ -73,6 +78,8 @@ class Segment(PendingEvent):
                     self._begin_memory(device)
                 finally:
                     device.updating = False
+        if self.may_be_elsewhere and self._mark is not None and (others := discovery.others(device, now_ns)):
+            self._watch(others)
         try:
             return self._record_start(device, device.stream(self._stream))
         except RuntimeError:
@@ -119,6 +126,29 @@ class Segment(PendingEvent):
         else:
             self._peak_before, self.start_bytes, _, self._retries_before = tracker.now()
 
+    def _watch(self, others: list[Device]) -> None:
+        self._elsewhere = marks = list[tuple[Device, Tracker, int, int]]()
+        for other in others:
+            with other.lock:
+                if other.tracker is not None and not (
+                    other.updating or other.overlaps.has_other(self._usage)
+                ):
+                    marks.append((other, other.tracker, *other.tracker.begin()[:2]))
+
+    def _allocated_elsewhere(self) -> bool:
+        """On a device that no other thread's span is using."""
+        found, marks, self._elsewhere = False, self._elsewhere, ()
+        for other, tracker, mark, start_bytes in marks:
+            with other.lock:
+                if not (allocator.emptying or other.overlaps.has_other(self._usage)):
+                    found |= tracker.since(mark)[0] > start_bytes
+                tracker.release(mark)
+        return found
+
+    def has_allocated(self) -> bool:
+        """Once it is closed. True if that is not known."""
+        return self.memory is None or self.memory.peak != self.memory.start
+
     def _record_start(self, device: Device, stream: StreamState) -> PendingEvent | None:
         if not stream.is_default and stream.is_capturing():
             self.unmeasured = "graph_capture"
@@ -135,6 +165,7 @@ class Segment(PendingEvent):
         self.start_event, self._end_event, self.timed = first, second, stream
         if state.settings.idle and stream.is_default and device.sampler is not None:
             self._sampler = device.sampler  # with no interrupt possible before the call
+            self._switches_before = device.stream_switches
             self._sampled_before = device.sampler.start()
         if now < device.clock.stale_from or now - device.clock_probed_ns <= _PROBE_INTERVAL_NS:
             return None
@@ -155,7 +186,10 @@ class Segment(PendingEvent):
         if (sampler := self._sampler) is not None:
             self._sampler = None
             totals = sampler.stop()
-            if (before := self._sampled_before) is not None:
+            # While the default stream is idle, the card may be busy with another.
+            if (
+                before := self._sampled_before
+            ) is not None and device.stream_switches == self._switches_before:
                 self._samples = Samples(monotonic_ns() - self._started_ns, *map(sub, totals, before))
         try:
             if self.event is None:
@@ -174,17 +208,19 @@ class Segment(PendingEvent):
                 finally:
                     device.updating = False
                     self._leave_device()
+        if self._elsewhere and self._allocated_elsewhere() and not self.has_allocated():
+            self.memory, self._usage.is_elsewhere = None, True
         self._closed = True
 
     def _end_memory(self, device: Device, start_bytes: int) -> None:
-        if (tracker := device.tracker) is not None and self._memory is None:
+        if (tracker := device.tracker) is not None and self.memory is None:
             peak: int | None
             peak, current, reserved, retries = (
                 tracker.now() if self._mark is None else tracker.since(self._mark)
             )
             if (self._mark is None and peak <= self._peak_before) or (self._is_early and not self.has_peak):
                 peak = None
-            self._memory = Memory(peak, start_bytes, current, reserved, retries - self._retries_before)
+            self.memory = Memory(peak, start_bytes, current, reserved, retries - self._retries_before)
 
     def _leave_device(self) -> None:
         if (device := self.device) is not None:
@@ -224,7 +260,7 @@ class Segment(PendingEvent):
             owner.card, owner.unmeasured, self._is_first = self.device.card, None, True
             if self.timed is not None and not self.timed.is_default:
                 owner.stream = self.timed.stream.stream_id
-        owner.add_memory(self._memory)
+        owner.add_memory(self.memory)
 
     def on_reached(self, device: Device, elapsed_ms: float | None, at: int | None, latest_ns: int) -> None:
         self._elapsed_ms, clock = elapsed_ms, device.clock
@@ -265,8 +301,8 @@ class Segment(PendingEvent):
             if self._started_ns:
                 owner.queue_ms = (start_ns - self._started_ns) / 1e6
 
-    def stream_is_behind(self) -> bool:
-        """Whether the stream has work that is not done, while the span is open."""
+    def stream_is_behind(self) -> bool | None:
+        """Whether the stream has work that is not done, while the span is open. None if that can't be told."""
         if (stream := self.timed) is None or (start := self.start_event) is None:
             return False
         try:
@@ -275,6 +311,7 @@ class Segment(PendingEvent):
                 return not driver.stream_is_done(stream.handle)
             # Asking any other stream could end a capture that has just begun on it.
             newest = list(stream.recent)[-1:]
-            return not driver.event_is_done(start.cuda_event) or any(not each.reached for each in newest)
+            behind = not driver.event_is_done(start.cuda_event) or any(not each.reached for each in newest)
+            return behind or None
         except driver.DriverError:
             return False

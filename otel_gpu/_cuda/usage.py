@@ -18,6 +18,8 @@ class Usage:
         # Set on the span's own thread.
         self.ended = False
         self.overlapped = False
+        #: It allocated only on another device, so this one's figures are not its work's.
+        self.is_elsewhere = False
         #: Some of its events found no room at the resolver, so its sums would be short.
         self.shed = False
         #: NCCL is about to give up on what it waits for. The abort lets kernels end that have not done their work.
@@ -50,6 +52,8 @@ class Usage:
 
     def figures(self, unfinished: bool) -> GpuFigures:
         unmeasured = "timeout" if self.timed_out else "backlog" if self.shed else self.unmeasured
+        if self.is_elsewhere:
+            return GpuFigures(None, "other_device")
         memory = None if unfinished or self.shed else self.memory
         if unfinished or unmeasured is not None or self.card is None:
             return GpuFigures(self.card, unmeasured, self.overlapped, memory)

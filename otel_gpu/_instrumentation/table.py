@@ -25,9 +25,13 @@ from otel_gpu._instrumentation.torch.backward import Backward
 from otel_gpu._instrumentation.torch.checkpoints import Checkpoints
 from otel_gpu._instrumentation.torch.collectives import Collectives
 from otel_gpu._instrumentation.torch.compiles import Compiles
+from otel_gpu._instrumentation.torch.graphs import Graphs
 from otel_gpu._instrumentation.torch.loading import Loaders
 from otel_gpu._instrumentation.torch.modules import Modules
 from otel_gpu._instrumentation.torch.optimizers import optimizers
+from otel_gpu._instrumentation.torch.scalers import Scalers
+from otel_gpu._instrumentation.torch.streams import Streams
+from otel_gpu._instrumentation.torch.weights import Weights
 from otel_gpu._util.background import Flush
 from otel_gpu._util.log import own_failure, warn_once
 from otel_gpu._util.patching import Patches
@@ -38,6 +42,10 @@ TABLE: tuple[Instrumentation, ...] = (
     Backward(),
     optimizers,
     Loaders(),
+    Scalers(),
+    Graphs(),
+    Streams(),
+    Weights(),
     Collectives(),
     Compiles(),
     Checkpoints(),

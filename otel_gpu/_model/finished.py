@@ -65,6 +65,8 @@ class FinishedSpan(NamedTuple):
     exported: Span | None = None
     #: Those that it was opened with, whether or not it is exported.
     attributes: Mapping[str, object] | None = None
+    #: Its task was cancelled, so its times are not those of a whole call.
+    cancelled: bool = False
 
     def figures(self) -> dict[str, AttributeValue]:
         """What was measured, as attributes. What is unknown is left out."""
@@ -102,6 +104,8 @@ class FinishedSpan(NamedTuple):
             found[names.ERROR_TYPE] = self.error_type
         if self.unfinished:
             found[names.UNFINISHED] = True
+        if self.cancelled:
+            found[names.CANCELLED] = True
         if self.role is not None:
             found[names.ROLE] = self.role
         return found

@@ -97,6 +97,10 @@ BACKGROUND = "checkpoint.background"
 
 # Inference
 INPUT_COUNT = "inference.inputs"
+HEIGHT = "inference.height"
+WIDTH = "inference.width"
+FRAMES = "inference.num_frames"
+INFERENCE_STEPS = "inference.num_inference_steps"
 MODEL = "gen_ai.request.model"
 INPUT_TOKENS = "gen_ai.usage.input_tokens"
 OUTPUT_TOKENS = "gen_ai.usage.output_tokens"

@@ -30,10 +30,12 @@ class LogLine(Output):
             parts.append(f"gpu={gpu.unmeasured}")
         if gpu.memory is not None and gpu.memory.peak is not None:
             parts.append(f"peak={gpu.memory.peak / 2**20:.1f}MiB")
+        if gpu.overlapped:
+            parts.append("overlapped")
         if span.error_type is not None:
             parts.append(f"error={plain(span.error_type)}")
-        if span.unfinished:
-            parts.append("unfinished")
+        if span.unfinished or span.cancelled:
+            parts.append("unfinished" if span.unfinished else "cancelled")
         if span.ids.trace_id:
             parts.append(f"trace_id={span.ids.trace_id:032x}")
         announce(_channel, " ".join(parts), asked_for=True)

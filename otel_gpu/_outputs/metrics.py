@@ -101,7 +101,7 @@ class SpanMetrics(Output):
         return self._instruments
 
     def write(self, span: FinishedSpan) -> None:
-        if (instruments := self.instruments()) is None or span.unfinished:
+        if (instruments := self.instruments()) is None or span.unfinished or span.cancelled:
             return
         self.recorded += 1
         labels = rank_labels(span.rank) | {
@@ -112,6 +112,8 @@ class SpanMetrics(Output):
         # An exemplar must lead to a span that is exported.
         context = trace.set_span_in_context(span.exported or trace.INVALID_SPAN, Context())
         instruments.host.record((span.end_ns - span.start_ns) / 1e9, labels, context)
+        if span.gpu.overlapped:
+            labels = labels | {names.GPU_OVERLAPPED: True}
         if span.gpu.elapsed_ms is not None:
             instruments.gpu.record(span.gpu.elapsed_ms / 1e3, labels, context)
         if span.gpu.memory is not None and span.gpu.memory.peak is not None:

@@ -41,7 +41,7 @@ def record_scalars(values: Mapping[str, Any]) -> None:
     flat = {_checked_name(name): list(_leaves(name, value)) for name, value in values.items()}
     if (step := steps.current()) is not None:
         add(step, step.recorded.scalars, flat)
-    elif state.threshold:
+    elif state.threshold and steps.thread.captured is None:
         span = _Scalars(Spec("scalars", device="cpu"), "scalars")
         span.recorded = Recorded()
         run_in(span, _record_outside_steps, (span, flat), {})
@@ -95,25 +95,28 @@ def _leaves(name: str, value: Any) -> Iterator[Any]:
 
 
 def add(span: ActiveSpan, scalars: dict[str, list[Part]], flat: dict[str, list[Any]]) -> None:
-    if not (span.recording or windows.is_kept_here()):
-        return
+    for name, leaves in flat.items():
+        if parts := read(span, leaves):
+            scalars.setdefault(name, []).extend(parts)
+
+
+def read(span: ActiveSpan, leaves: list[Any]) -> list[Part]:
+    """Starts reading floats and tensors, unless nothing will show them."""
     try:
-        for name, leaves in flat.items():
-            if leaves:
-                parts = [_part(span, leaf) for leaf in leaves]
-                scalars.setdefault(name, []).extend(parts)
+        return [_part(span, leaf) for leaf in leaves] if span.recording or windows.is_kept_here() else []
     except Exception as error:
         _explain(error)
+        return []
 
 
 def _part(span: ActiveSpan, leaf: Any) -> Part:
     if isinstance(leaf, float):
-        return leaf, 1
+        return Part(leaf)
     count: int = leaf.numel()
     if count > _REDUCE_ON_DEVICE_PAST:
         torch = sys.modules["torch"]
         leaf = leaf.detach().mean(dtype=torch.float64 if leaf.dtype == torch.float64 else torch.float32)
-    return _copy(span, leaf), count
+    return Part(_copy(span, leaf), count)
 
 
 def _copy(span: ActiveSpan, tensor: Any) -> Readback:

@@ -8,7 +8,7 @@ import operator
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -34,28 +34,63 @@ from otel_gpu._util.log import own_failure
 before_explicit_step: list[Callable[[], None]] = []
 after_opening: list[Callable[[Step], None]] = []
 
-# By name: the next number, and how often the numbers have gone back.
-_counters: dict[str, tuple[int, int]] = {}
+
+class Counter:
+    """Numbers the steps of one loop. Loops that run side by side, on threads, each have their own."""
+
+    def __init__(self, loop: int) -> None:
+        self.loop = loop
+        self.expected: int | None = None
+        #: How often the numbers have gone back. It tells a step from an earlier one with the same number.
+        self.lap = 0
+        self.thread = threading.current_thread()
+        #: The id of the model that it trains, or 0.
+        self.subject = 0
+        self.latest: Step | None = None
+
+    def may_move_here(self, subject: int) -> bool:
+        """Whether the loop goes on, on this thread, as it does in a pool."""
+        is_running = self.latest is not None and not (self.latest.end_ns or self.latest.paused_ns)
+        return not self.thread.is_alive() or (subject == self.subject and not is_running)
+
+
+class Number(NamedTuple):
+    value: int
+    lap: int
+    counter: Counter
+
+
+class _Thread(threading.local):
+    #: While a CUDA graph is captured: the steps in it, which happen only when it is replayed.
+    captured: list[Spec] | None = None
+
+
+thread = _Thread()
+_counters: dict[str, list[Counter]] = {}
 _lock = threading.RLock()
 _latest: Step | None = None
 
 
-def take_number(name: str, number: int | None) -> tuple[int, int]:
-    """The step's number, and a lap that tells it from an earlier step with the same."""
+def take_number(name: str, number: int | None, subject: int = 0) -> Number:
+    here = threading.current_thread()
     with _lock:
-        expected, lap = _counters.get(name, (None, 0))
+        counters = _counters.setdefault(name, [])
+        usable = [each for each in counters if each.thread is here]
+        if not (usable := usable or [each for each in counters if each.may_move_here(subject)]):
+            counters += (usable := [Counter(len(counters))])
+        counter = usable[0]
         if number is None:
-            number = expected or 0
-        elif expected is not None and number < expected:
-            lap += 1
-        _counters[name] = number + 1, lap
-    return number, lap
+            number = counter.expected or 0
+        elif counter.expected is not None and number < counter.expected:
+            counter.lap += 1
+        counter.expected, counter.thread, counter.subject = number + 1, here, subject
+        return Number(number, counter.lap, counter)
 
 
 def count_anew(name: str) -> None:
     with _lock:
-        if name in _counters:
-            _counters[name] = 0, _counters[name][1] + 1
+        for counter in _counters.get(name, ()):
+            counter.expected, counter.lap = 0, counter.lap + 1
 
 
 def in_use() -> bool:
@@ -67,12 +102,17 @@ class Step(ActiveSpan):
     numbered_at_start = True
     #: Called on the resolver's thread.
     when_finished: tuple[Callable[[], None], ...] = ()
+    #: Where it ends, unless it turns out to go on.
+    paused_ns = 0
 
-    def __init__(self, spec: Spec, number: int, lap: int) -> None:
+    def __init__(self, spec: Spec, number: Number) -> None:
         super().__init__(spec, spec.name or "")
-        self.step = self.number = number
-        self.lap, self.role = lap, names.STEP_ROLE
+        self.step = self.number = number.value
+        self.lap, self.role = number.lap, names.STEP_ROLE
+        #: It follows the run's id, and the name in the log, for each loop but the first.
+        self._suffix = f".{number.counter.loop + 1}" if number.counter.loop else ""
         self.recorded = Recorded()
+        number.counter.latest = self
 
     def open(self, *, make_current: bool = True) -> bool:
         global _latest
@@ -90,12 +130,13 @@ class Step(ActiveSpan):
 
     def start_span(self, tracer: trace.Tracer, parent: Context) -> Span:
         launch_id, shared = launch.identify()
-        digest = hashlib.sha256(repr((launch_id, self.name, self.lap, self.number)).encode()).digest()
+        identity = launch_id + self._suffix, self.name, self.lap, self.number
+        digest = hashlib.sha256(repr(identity).encode()).digest()
         trace_id, root_id = int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:24], "big")
         attributes: dict[str, AttributeValue] = {names.STEP: self.number} if self.numbered_at_start else {}
         alone = self.rank is None or self.rank.world_size == 1
         if run_id := settings.RUN_ID.read() or (launch_id[:12] if shared or alone else None):
-            attributes[names.RUN_ID] = run_id
+            attributes[names.RUN_ID] = run_id + self._suffix
         enclosing = trace.get_current_span(parent).get_span_context()
         links = [Link(enclosing)] if enclosing.is_valid else []
         context = Context()
@@ -115,7 +156,8 @@ class Step(ActiveSpan):
 
     def on_finished(self, finished: FinishedSpan) -> None:
         scalars = self.recorded.write_scalars(self.span)
-        training_log.add(self.number, self.lap, finished, scalars, self.recorded.take_images())
+        logged = finished._replace(name=finished.name + self._suffix) if self._suffix else finished
+        training_log.add(self.number, self.lap, logged, scalars, self.recorded.take_images())
         for action in self.when_finished:
             action()
 
@@ -150,9 +192,12 @@ class StepScope(Scope):
     def make_span(self, frame: FrameType) -> ActiveSpan | None:
         for callback in before_explicit_step:
             callback()
+        if thread.captured is not None:
+            thread.captured.append(self._spec)
+            return None
         # Counted even while tracing is off, so that the ranks stay in step.
-        number, lap = take_number(self._spec.name or "", self._number)
-        return Step(self._spec, number, lap) if state.threshold and active.is_wanted(self._spec) else None
+        number = take_number(self._spec.name or "", self._number)
+        return Step(self._spec, number) if state.threshold and active.is_wanted(self._spec) else None
 
 
 def step(number: SupportsIndex | None = None, *, name: str = "step") -> Scope:

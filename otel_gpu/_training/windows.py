@@ -38,10 +38,13 @@ class _Window:
 
     def add(self, number: int, span: FinishedSpan, scalars: dict[str, float]) -> None:
         self.last, self.steps = number, self.steps + 1
+        self.start_ns = min(self.start_ns, span.start_ns)
         self.end_ns = max(self.end_ns, span.end_ns, span.gpu.window_ns[1] if span.gpu.window_ns else 0)
         for name, value in scalars.items():
             total, count = self.sums.get(name, (0.0, 0))
             self.sums[name] = total + value, count + 1
+        if span.gpu.overlapped:  # its figures hold another thread's work
+            return
         if span.gpu.elapsed_ms is not None:
             self.gpu_ms.append(span.gpu.elapsed_ms)
         if span.gpu.memory is not None and span.gpu.memory.peak is not None:

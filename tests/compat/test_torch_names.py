@@ -140,3 +140,17 @@ def test_a_name_that_is_gone_costs_one_warning(monkeypatch, caplog, gone, call, 
     monkeypatch.delattr(gone)
     assert [call(), call()] == [answer, answer]
     assert ["private name" in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_autograd_numbers_its_nodes_in_order():
+    first = torch_names.next_node_number()
+    node = (torch.ones(1, requires_grad=True) * 2).grad_fn
+    assert (torch_names.node_number(node), torch_names.next_node_number()) == (first, first + 1)
+
+
+def test_a_scalers_factor_and_an_optimizers_hooks_are_found():
+    scaler, optimizer = torch.GradScaler("cpu", 8.0), torch.optim.SGD([torch.ones(1)])
+    scaler.scale(torch.ones(1))
+    assert torch_names.loss_scale(scaler) == 8 and not torch_names.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert torch_names.has_step_hooks(optimizer)

@@ -108,3 +108,13 @@ def test_a_slow_host_beside_an_idle_gpu_is_reported_as_the_hosts():
         time.sleep(0.1)
         wait_for_stalls(spans, 1)
     assert stalls(spans)[0].attributes["otel_gpu.stall.side"] == "host"
+
+
+@pytest.mark.gpu
+def test_work_on_a_stream_that_cannot_be_asked_is_not_called_the_hosts():
+    gpu.start()
+    with capture() as spans, torch.cuda.stream(torch.cuda.Stream()), span("kernel", warn_after=0.2):
+        gpu.work(1000)
+        wait_for_stalls(spans, 1)
+    torch.cuda.synchronize()
+    assert "otel_gpu.stall.side" not in stalls(spans)[0].attributes

@@ -41,6 +41,15 @@ def test_a_recompile_names_the_function_and_the_reason():
     assert "size mismatch at index 0. expected 2, actual 3" in second[REASON]
 
 
+@pytest.mark.parametrize("given", [str, lambda text: [text], lambda text: {text: 1}])
+def test_a_recompiles_reason_holds_no_text_of_an_argument(given):
+    compiled = torch.compile(lambda x, prompt: x + len(str(prompt)), backend="eager")
+    with capture() as spans:
+        for text in ("my secret", "it's another secret"):
+            compiled(torch.ones(1), given(text))
+    assert "prompt" in compiles(spans)[1][REASON] and "secret" not in compiles(spans)[1][REASON]
+
+
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch does not announce that compile")
 def test_a_backward_graph_that_another_thread_compiles_joins_the_step():
     compiled = torch.compile(penalty, backend="aot_eager")

@@ -154,3 +154,13 @@ def test_without_the_helper_the_setting_is_not_ignored_silently(programs):
     assert "otel-gpu native build" in warning
     assert "gpu.idle_ms" not in one(result.spans, "work")["attributes"]
     assert not (programs.home / "otel-gpu").exists()  # a traced program compiles nothing
+
+
+@pytest.mark.gpu
+def test_work_on_another_stream_is_not_idle_time(sampled):
+    def work():
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            gpu.work(100)
+        side.synchronize()
+
+    assert idle_share(work) == []

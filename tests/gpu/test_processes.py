@@ -35,6 +35,10 @@ STATISTICS = """
 """
 
 
+def gpu_attributes(span):
+    return {key: value for key, value in span["attributes"].items() if key.startswith("gpu.")}
+
+
 @pytest.mark.gpu
 def test_every_statistic_reads_as_it_would_untraced(programs, either_path):
     untraced = programs.start(STATISTICS, OTEL_GPU_LEVEL="off")
@@ -67,7 +71,7 @@ def test_a_span_in_which_torch_is_imported_and_cuda_starts_has_its_peak_and_time
         prelude=False,
     )
     result = programs.finish(programs.launch(script))
-    assert one(result.spans, "before")["attributes"] == {"gpu.unmeasured": "no_device"}
+    assert gpu_attributes(one(result.spans, "before")) == {"gpu.unmeasured": "no_device"}
     load = one(result.spans, "load")
     memory = [load["attributes"][f"gpu.memory.{name}_bytes"] / MIB for name in ("start", "peak", "end")]
     assert memory == [0, 200, 50]
@@ -112,7 +116,7 @@ def test_no_context_is_made_on_a_device_that_the_program_does_not_use(programs):
         "cuda:3"
     ] * 2
     unused = [s for s in result.spans if s["name"] in ("undecided", "named", "unused", "absent")]
-    assert [s["attributes"] for s in unused] == [{"gpu.unmeasured": "no_device"}] * 6
+    assert list(map(gpu_attributes, unused)) == [{"gpu.unmeasured": "no_device"}] * 6
 
 
 @pytest.mark.simulator
@@ -242,5 +246,5 @@ def test_without_a_gpu_spans_flow_and_say_why_they_have_no_time(programs):
             torch.ones(3).sum()
         """
     )
-    assert [span["attributes"] for span in result.spans] == [{"gpu.unmeasured": "no_device"}] * 2
+    assert list(map(gpu_attributes, result.spans)) == [{"gpu.unmeasured": "no_device"}] * 2
     assert result.err == ""

@@ -93,7 +93,19 @@ FUNCTIONS = [
     *(torch.cuda.Event.record, torch.cuda.Event.wait, torch.cuda.Stream.synchronize, torch.cuda.synchronize),
     *(torch.save, torch.load, safetensors.torch.save_file, load_file, threading.Thread.start, signal.signal),
     *(GenerationMixin.generate, GenerationMixin.prepare_inputs_for_generation, StoppingCriteriaList.__call__),
-    *(Pipeline.__call__, SentenceTransformer.encode, type(images).__call__, type(images.vae).decode),
+    *(
+        torch.GradScaler.step,
+        torch.cuda.CUDAGraph.replay,
+        torch.nn.Module.to,
+        GPT2LMHeadModel.from_pretrained,
+    ),
+    *(
+        torch.utils.data.DataLoader.__iter__,
+        Pipeline.__call__,
+        SentenceTransformer.encode,
+        type(images).__call__,
+        type(images.vae).decode,
+    ),
 ]
 
 
@@ -233,6 +245,28 @@ def training():
         yield optimizer.step(closure).item()
         scheduler.step()
     yield copy.deepcopy(optimizer).state_dict()["param_groups"], copy.deepcopy(model).weight.tolist()
+
+
+@use
+def a_scaler():
+    (model, optimizer), scaler = linear(), torch.GradScaler("cpu", 4.0)
+    for size in (1.0, float("inf")):
+        scaler.scale([model(torch.ones(2)).sum() * size])[0].backward()
+        yield scaler.step(optimizer=optimizer), scaler.update(), scaler.get_scale(), model.weight.tolist()
+
+
+@use
+def weights():
+    class Own(GPT2LMHeadModel):
+        def parameters(self, recurse=True):
+            calls.append(recurse)
+            return super().parameters(recurse)
+
+    calls = []
+    language.save_pretrained("saved")
+    model = Own.from_pretrained("saved")
+    yield type(model), model.to("meta") is model, calls
+    yield torch.nn.LazyLinear(1).to(torch.float64).cpu().has_uninitialized_params()
 
 
 @use

@@ -95,7 +95,7 @@ def test_a_closure_a_scheduler_a_copied_optimizer_and_a_loop_without_modules():
         for _ in range(2):
             optimizer.step(lambda: weight.sum().backward())
             scheduler.step()
-    assert traces(spans) == [["step", "backward", "optimizer.step"]] * 2
+    assert traces(spans) == [["step", "closure", "backward", "optimizer.step"]] * 2
     assert [span.attributes["training.scalar.lr"] for span in spans if span.name == "step"] == [0.5, 0.25]
 
 

@@ -94,3 +94,15 @@ def test_the_stage_of_an_image_that_peaks_memory_is_plain(instrument):
     found = by_name(spans)
     assert [growth(found[name]) for name in ("text_encoder", "unet", "vae.decode")] == [2, 32, 128]
     assert growth(spans[0]) == 128 and found["vae.decode"].attributes["gpu.elapsed_ms"] >= 990
+
+
+def test_an_offloaded_models_eviction_is_a_span_and_not_in_the_next_stages_peak(no_code_change):
+    pipeline, held = models.diffusion(), torch.nn.Linear(2048, 2048, bias=False)
+    pipeline.unet.register_forward_pre_hook(lambda *_: held.cuda() and None)
+    pipeline.vae.decoder.register_forward_pre_hook(lambda *_: held.cpu() and None)
+    with capture() as spans:
+        pipeline("a cat", height=16, num_inference_steps=1, guidance_scale=1, output_type="pt")
+    moves = [span.attributes["model.moved_bytes"] for span in spans if span.name == "model.move"]
+    peaks = [by_name(spans)[name].attributes["gpu.memory.peak_bytes"] for name in ("unet", "vae.decode")]
+    assert moves == [16 * gpu.MIB] * 2 and peaks[0] - peaks[1] == 16 * gpu.MIB
+    assert [spans[0].attributes[f"inference.{key}"] for key in ("height", "num_inference_steps")] == [16, 1]

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import otel_gpu
+from otel_gpu._instrumentation.libraries import generation
 from otel_gpu.testing import capture
 from tests.integrations import models
 from tests.support.captured import by_name, tree
@@ -384,3 +385,27 @@ def test_with_no_code_change_each_generation_is_a_trace_and_feeds_the_histograms
             labels,
         ],
     }
+
+
+def test_loading_a_model_is_one_span(no_code_change, tmp_path):
+    (model := models.gpt2()).save_pretrained(tmp_path)
+    with capture() as spans:
+        type(model).from_pretrained(tmp_path)
+    assert [(span.name, span.attributes["torch.module.class"]) for span in spans] == [
+        ("model.load", "GPT2LMHeadModel")
+    ]
+
+
+def test_a_token_that_a_deferred_stop_check_takes_back_is_in_the_time_per_token(instrument, monkeypatch):
+    times = []
+    monkeypatch.setattr(
+        transformers.generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: True
+    )
+    monkeypatch.setattr(generation._latencies, "record", lambda *given: times.extend(given[-2:]))
+    instrument(model := models.gpt2())
+    with capture() as spans:
+        stop = [lambda ids, scores, **_: ids.shape[1] >= 4]
+        made = model.generate(torch.tensor([[5]]), min_new_tokens=9, max_new_tokens=9, stopping_criteria=stop)
+    (first, per_token), found = times, spans[0].attributes
+    assert made.shape[1] - 1 == found["gen_ai.usage.output_tokens"] == 3
+    assert first + 3 * per_token == pytest.approx(3 / found["generation.tokens_per_second"], rel=0.01)

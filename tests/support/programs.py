@@ -20,11 +20,11 @@ GPU_PRELUDE = "import torch\nfrom tests import cudasim\nfrom tests.support impor
 
 
 def spans_in(folder, records=False):
-    """The spans of a trace folder as plain dictionaries, in start order, less `gc`, which comes by chance."""
+    """The spans of a trace folder as plain dictionaries, in start order, less those that come by chance."""
     lines = [line for file in Path(folder).glob("*.jsonl") for line in file.read_text().splitlines()]
-    spans = (
-        span for line in lines for span in _plain_spans(json.loads(line), records) if span["name"] != "gc"
-    )
+    by_chance = ("gc",) if records else ("gc", "otel_gpu.blocked_loop")
+    spans = (span for line in lines for span in _plain_spans(json.loads(line), records))
+    spans = (span for span in spans if span["name"] not in by_chance)
     return sorted(spans, key=lambda span: span["start"])
 
 

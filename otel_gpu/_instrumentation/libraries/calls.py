@@ -28,7 +28,7 @@ from otel_gpu._instrumentation.base import (
     requested,
     when_imported,
 )
-from otel_gpu._instrumentation.torch import modules
+from otel_gpu._instrumentation.torch import common, modules
 from otel_gpu._model import names
 from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.log import own_failure, warn_once
@@ -217,12 +217,9 @@ def make_span(name: str, model: object = None, attributes: Mapping[str, Any] | N
     return ActiveSpan(spec, spec.name or name)
 
 
-def device_of(model: object) -> int | None:
-    """The GPU that holds a module's first weights. It need not be the current one."""
-    if isinstance(model, sys.modules["torch"].nn.Module):
-        for weights in model.parameters():
-            return int(weights.device.index) if weights.is_cuda else None
-    return None
+def device_of(model: Any) -> int | None:
+    is_module = isinstance(model, sys.modules["torch"].nn.Module)
+    return common.device_of(modules.parameters(model)) if is_module else None
 
 
 def forward_attributes(model: object, args: Args, kwargs: Kwargs) -> dict[str, Any]:

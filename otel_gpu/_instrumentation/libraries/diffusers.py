@@ -18,6 +18,12 @@ from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
 #: A pipeline calls these on an autoencoder, in place of the module itself.
 _METHODS = ("encode", "decode")
+_SIZES = {
+    "height": names.HEIGHT,
+    "width": names.WIDTH,
+    "num_frames": names.FRAMES,
+    "num_inference_steps": names.INFERENCE_STEPS,
+}
 
 
 class _OwnMethods:
@@ -64,6 +70,7 @@ def _pipeline(integration: Integration, original: Function, args: Args, kwargs: 
             attributes = calls.model_attributes(pipeline, getattr(pipeline, "name_or_path", None))
             if isinstance(prompts := kwargs.get("prompt", args[1] if args[1:] else None), str | list):
                 attributes[names.INPUT_COUNT] = 1 if isinstance(prompts, str) else len(prompts)
+            attributes |= {name: kwargs[key] for key, name in _SIZES.items() if type(kwargs.get(key)) is int}
             label = calls.labelled(names.PIPELINE_SPAN, name or type(pipeline).__name__)
             on_gpu = next((each for each in models.values() if calls.device_of(each) is not None), None)
             span = calls.make_span(label, on_gpu, attributes)

@@ -36,14 +36,14 @@ _Mask = Callable[[], "Tensor | None"]
 
 
 class _Count:
-    """A number of tokens with their padding, and maybe a mask, on its way from the GPU, of those that count."""
+    """A number of tokens, or a mask of those that count, on its way from the GPU."""
 
-    def __init__(self, padded: int, mask: Readback | None) -> None:
-        self._padded, self._mask = padded, mask
+    def __init__(self, known: int | None, mask: Readback | None = None) -> None:
+        self._known, self._mask = known, mask
 
-    def read(self) -> int:
+    def read(self) -> int | None:
         mask = None if self._mask is None else self._mask.take()
-        return self._padded if mask is None else int(mask.count_nonzero())
+        return self._known if mask is None else int(mask.count_nonzero())
 
 
 class _Stage(ActiveSpan):
@@ -72,7 +72,7 @@ class Generation(ActiveSpan):
         self._label, self._library = name, library
         self._inputs: list[_Count] = []
         self._outputs: list[_Count] = []
-        self._length = 0  # of the longest output
+        self._length = 0  # of the longest sequence that was made
 
     # On the caller's thread
 
@@ -120,35 +120,38 @@ class Generation(ActiveSpan):
     def count_input(self, padded: int, mask: _Mask) -> None:
         self._inputs.append(self._count(padded, mask))
 
-    def count_output(self, rows: int, length: int, mask: _Mask) -> None:
-        self._length += length
+    def count_output(self, rows: int, length: int, made: int, mask: _Mask) -> None:
+        """`made` is more than `length` where the loop has made a token that it then took back."""
+        self._length += max(length, made)
         self._outputs.append(self._count(rows * length, mask))
 
     def _count(self, padded: int, make_mask: _Mask) -> _Count:
         try:
             mask = make_mask() if self.recording else None
-            if mask is not None and mask.is_cpu:
-                return _Count(int(mask.count_nonzero()), None)
-            if mask is not None and mask.is_cuda and mask.nbytes <= MAX_COPY_BYTES:
+            if mask is None or mask.is_cpu:
+                return _Count(padded if mask is None else int(mask.count_nonzero()))
+            if mask.is_cuda and mask.nbytes <= MAX_COPY_BYTES:
                 if (copy := Readback(self.gpu, mask)).stream is not None:
                     resolver.submit(copy)
-                return _Count(padded, copy)
+                return _Count(None, copy)
         except RuntimeError:  # the device is full, or has failed
             reraise_interrupt()
-        return _Count(padded, None)
+        return _Count(None)
 
     # On the resolver's thread
 
     def on_finished(self, finished: FinishedSpan) -> None:
         found: dict[str, float] = {}
         for key, counts in ((names.INPUT_TOKENS, self._inputs), (names.OUTPUT_TOKENS, self._outputs)):
-            if counts:
-                found[key] = sum(count.read() for count in counts)
+            read = [count.read() for count in counts]
+            if read and None not in read:
+                found[key] = sum(filter(None, read))
         if not finished.unfinished and (times := self._token_times()) is not None:
             first, last = ((each - self.start_ns) / 1e9 for each in times)
             found[names.FIRST_TOKEN_MS] = round(first * 1e3, 3)
             if self._outputs and finished.error_type is None:
-                found[names.TOKENS_PER_SECOND] = round(found[names.OUTPUT_TOKENS] / last, 3)
+                if names.OUTPUT_TOKENS in found:
+                    found[names.TOKENS_PER_SECOND] = round(found[names.OUTPUT_TOKENS] / last, 3)
                 per_token = (last - first) / (self._length - 1) if self._length > 1 else None
                 model = (self.spec.attributes or {})[names.MODEL]
                 _latencies.record(finished, self._library, model, first, per_token)

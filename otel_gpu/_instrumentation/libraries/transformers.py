@@ -83,7 +83,10 @@ class _Loop:
             return
         rows, length = sequences.shape[0], sequences.shape[1] - self._start
         if length > 0:
-            self._generation.count_output(rows, length, lambda: self._unpadded(sequences[:, self._start :]))
+            made = self._length - self._start
+            self._generation.count_output(
+                rows, length, made, lambda: self._unpadded(sequences[:, self._start :])
+            )
 
     def _unpadded(self, new: Tensor) -> Tensor | None:
         """Marks each sequence's tokens up to the one that ended it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import weakref
@@ -15,14 +16,14 @@ from otel_gpu._core import active, context
 from otel_gpu._core.generators import Turns
 from otel_gpu._core.spec import Spec
 from otel_gpu._instrumentation.base import RUN, Instrumentation
-from otel_gpu._instrumentation.torch import evaluations, fetches
+from otel_gpu._instrumentation.torch import evaluations, fetches, iterations
 from otel_gpu._instrumentation.torch.thread_state import Role, thread
-from otel_gpu._model import names
+from otel_gpu._model import names, values
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._training import steps
 from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.interrupts import is_interrupt
-from otel_gpu._util.patching import Patches
+from otel_gpu._util.patching import Args, Patches
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -38,15 +39,24 @@ class _FoundStep(steps.Step):
     stepped_in_backward = False
     #: Whether an optimizer's step is the last thing that happened in it.
     updated = False
-    #: Where it ends, unless another optimizer steps next.
-    paused_ns = 0
-    #: The id of the optimizer after which it was paused, or 0 for those inside backward.
-    last_updater: int | None = None
-    is_training = True
 
-    def __init__(self) -> None:
-        super().__init__(Spec(_NAME, role=names.STEP_ROLE), *steps.take_number(_NAME, None))
+    def __init__(self, rhythm: iterations.Rhythm, at: int, subject: int, device: int | None) -> None:
+        spec = Spec(_NAME, device=device, role=names.STEP_ROLE)
+        super().__init__(spec, steps.take_number(_NAME, None, subject))
         self.turns = Turns(self)
+        self.rhythm, self.iteration = rhythm, rhythm.begin(at)
+
+    def resume(self) -> None:
+        if self.paused_ns:
+            self.paused_ns = 0
+            self.turns.resume()
+
+    def rename_if_untrained(self) -> bool:
+        """Predictions that were made with gradients left on are no step."""
+        if untrained := not (self.has_backward or self.iteration.updaters):
+            self.step, self.role = None, names.EVALUATION_ROLE
+            self.handle.update_name(names.EVALUATION_SPAN)
+        return untrained
 
     def leave(self, error: BaseException | None = None) -> None:
         """A block of another library's may have opened inside it, and must stay current."""
@@ -58,9 +68,20 @@ class _FoundStep(steps.Step):
         return self.paused_ns or super().end_time()
 
     def on_finished(self, finished: FinishedSpan) -> None:
-        if self.is_training:
+        if self.step is not None:
             self.span.set_attribute(names.STEP, self.number)
             super().on_finished(finished)
+
+
+class _Loop(threading.local):
+    step: _FoundStep | None = None
+    #: Whether this thread has called a model with gradients, so that a backward pass on it is its own loop's.
+    has_forward = False
+    #: The places that it has passed since it last was in a step of its own.
+    passed: frozenset[int] = frozenset()
+
+    def __init__(self) -> None:
+        self.rhythm = iterations.Rhythm()
 
 
 class AutoSteps:
@@ -70,16 +91,15 @@ class AutoSteps:
     def reset(self) -> None:
         #: Until the program marks a step itself.
         self.finds_steps = False
-        self._step: _FoundStep | None = None
-        #: The thread that opened the last step or, before that, made the optimizer.
-        self._loop: Role | None = None
-        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        #: The id of the optimizer that ends a step, and that of the last one that follows it at once.
-        self._first: int | None = None
-        self._last: int | None = None
-        self._trained: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
-        #: Called without gradients on a training batch, as a teacher is. The keys are `Evaluation.modules`'.
-        self._teachers: weakref.WeakValueDictionary[tuple[int, bool], Module] = weakref.WeakValueDictionary()
+        self._loop = _Loop()
+        self._steps: dict[_FoundStep, None] = {}
+        self._has_had_optimizer = False
+        #: By id, each with the thread that last stepped it or, before that, made it.
+        self._optimizers: dict[int, tuple[weakref.ref[Optimizer], Role]] = {}
+        #: By id, and by whether they were in training mode: those that were called with gradients, and those that
+        #: were called without on a training batch, as a teacher is.
+        self._trained: evaluations.Modules = weakref.WeakValueDictionary()
+        self._teachers: evaluations.Modules = weakref.WeakValueDictionary()
 
     # What the hooks report
 
@@ -87,85 +107,90 @@ class AutoSteps:
         """A program without one does not train. A new one may begin a new training."""
         if id(optimizer) in self._optimizers:  # it loads a state
             return
-        self._end_if_paused()
-        self._optimizers[id(optimizer)] = optimizer
-        self._first = self._last = None
-        if self._open_step() is None:
-            self._loop = thread.role
+        if (step := self._own_step()) is not None and step.paused_ns:
+            self._end(step)
+        held = weakref.ref(optimizer, functools.partial(self._optimizers.pop, id(optimizer)))
+        self._optimizers[id(optimizer)], self._has_had_optimizer = (held, thread.role), True
 
     def before_fetch(self) -> None:
-        if self.finds_steps:
-            self._end_if_paused()
+        if self._is_on():
+            self._loop.passed |= {self._pass_by(0)}
             evaluations.end()
             evaluations.batches.asked = True
 
     def before_receive(self) -> None:
         """A later stage of a pipeline begins its step by waiting for the stage before."""
-        if self.finds_steps and self._loop is thread.role and sys.modules["torch"].is_grad_enabled():
+        if self._is_on() and self._trains_here() and sys.modules["torch"].is_grad_enabled():
             self._train()
 
-    def before_forward(self, module: Module) -> Context | None:
+    def before_forward(self, module: Module, args: Args, device: int | None) -> Context | None:
         """For an outermost call. Gives the parent for its span, if that is an evaluation."""
-        if not self.finds_steps:
+        if not self._is_on():
             if steps.enclosing() is None:
                 fetches.release()
             return None
-        self._end_if_paused()
         has_batch, evaluation = evaluations.batches.take(), evaluations.thread.evaluation
-        if sys.modules["torch"].is_grad_enabled() or torch_names.in_autograd_function():
-            self._trained[id(module)] = module
+        if self._is_trained_call(module, args):
+            self._trained[id(module), module.training], self._loop.has_forward = module, True
             if evaluation is not None and evaluation.has_batch and not evaluation.end_ns:
                 self._learn_teachers(evaluation)
-            self._train()
-        elif evaluation is not None and evaluation.takes(module):
+            self._train(id(module), device)
+            return None
+        self._pass_by(id(module))
+        if evaluation is not None and evaluation.takes(module):
             return evaluation.begin_call(module)
-        elif self._serves_training(module, has_batch):
-            self._train()
-        elif has_batch or self._loop is thread.role:
-            root = None if self._open_step() is None or self._loop is not thread.role else Context()
-            evaluation = evaluations.begin(evaluations.Evaluation(root, has_batch, self._loop is thread.role))
+        trains_here = self._trains_here()
+        if trains_here and self._serves_training(module, has_batch):
+            self._train(id(module), device)
+        elif has_batch or trains_here:
+            root = None if self._own_step() is None else Context()
+            evaluation = evaluations.begin(evaluations.Evaluation(root, has_batch, trains_here))
             fetches.release(evaluation)
             return evaluation.begin_call(module)
         else:
             evaluations.end()
         return None
 
-    def before_backward(self) -> None:
-        if self.finds_steps:
-            self._train()
-            if (step := self._open_step()) is not None:
-                step.has_backward = True
+    def before_closure(self, device: int | None) -> None:
+        if self._is_on():
+            self._train(0, device)
+
+    def before_backward(self, device: int | None) -> None:
+        if not self._is_on():
+            return
+        if (evaluation := evaluations.thread.evaluation) is not None and evaluation.has_gradients:
+            self._trained.update(evaluation.modules)  # they are trained in eval mode
+        self._train(0, device, self._loop.has_forward)
+        if (step := self._served_step()) is not None:
+            step.has_backward = True
 
     def after_backward(self) -> None:
-        if (step := self._open_step()) is not None and step.stepped_in_backward:
+        if (step := self._served_step()) is not None and step.stepped_in_backward:
             step.stepped_in_backward = False
-            self._may_end(step, 0)
+            self._updated(step, 0)
 
     def before_update(self) -> None:
         """An optimizer steps. Right after another, as with Muon and Adam, it belongs to the same step."""
-        if (step := self._open_step()) is not None and step.paused_ns and self._loop is thread.role:
-            step.paused_ns = 0
-            step.turns.resume()
+        if (step := self._own_step()) is not None and self._is_on():
+            step.resume()
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        if (step := self._open_step()) is None:
+    def after_update(self, updater: int) -> None:
+        """`updater` is the optimizer's id. A `GradScaler` may have skipped the update."""
+        if not self._is_on():
             return
-        if torch_names.in_backward():
+        if (step := self._served_step()) is None:
+            self._loop.rhythm.varies = True
+        elif torch_names.in_backward():
             step.stepped_in_backward = True
-            return
-        if self._first not in self._optimizers:
-            self._first = id(optimizer)
-        # GradScaler calls a fused optimizer even to skip. On a GPU, finding that out would mean waiting.
-        overflow = getattr(optimizer, "found_inf", None)
-        skipped = overflow is not None and overflow.device.type == "cpu" and bool(overflow)
-        step.updated = True
-        if step.last_updater is not None or (self._first == id(optimizer) and not skipped):
-            self._may_end(step, id(optimizer))
+        else:
+            if (known := self._optimizers.get(updater)) is not None:
+                self._optimizers[updater] = known[0], thread.role
+            self._updated(step, updater)
 
     def after_failure(self, error: BaseException) -> None:
         """An exception leaves a hook's span. After an ordinary one, the loop may go on with the same step."""
-        if (step := self._open_step()) is not None and self._loop is thread.role and is_interrupt(error):
-            self._end(None if step.paused_ns else error)
+        if (step := self._own_step()) is not None and is_interrupt(error):
+            self._end(step, None if step.paused_ns else error)
 
     def before_explicit_step(self) -> None:
         """The program marks its own steps."""
@@ -176,8 +201,7 @@ class AutoSteps:
 
     def choose_parent(self) -> Context | None:
         """The step, if another library's span has taken it out of the context by ending."""
-        step = self._open_step()
-        if step is None or step.paused_ns or step.entry is None or self._loop is not thread.role:
+        if (step := self._own_step()) is None or step.paused_ns or step.entry is None:
             return None
         if (evaluation := evaluations.thread.evaluation) is not None and evaluation.in_call:
             return None
@@ -185,72 +209,112 @@ class AutoSteps:
 
     # Deciding
 
-    def _open_step(self) -> _FoundStep | None:
-        step = self._step
+    def _is_on(self) -> bool:
+        """What a CUDA graph captures happens only when it is replayed."""
+        return self.finds_steps and steps.thread.captured is None
+
+    def _own_step(self) -> _FoundStep | None:
+        step = self._loop.step
         return None if step is None or step.end_ns else step
+
+    def _served_step(self) -> _FoundStep | None:
+        """This thread's or, on one that works for another's loop as autograd's does, the latest that runs."""
+        if (step := self._own_step()) is not None or self._trains_here():
+            return step
+        return next((step for step in reversed([*self._steps]) if not (step.end_ns or step.paused_ns)), None)
+
+    def _trains_here(self) -> bool:
+        here = thread.role
+        return self._own_step() is not None or any(role is here for _, role in [*self._optimizers.values()])
+
+    def _place(self, subject: int) -> int:
+        return iterations.place(subject) if len(self._optimizers) > 1 else iterations.UNKNOWN
+
+    def _is_trained_call(self, module: Module, args: Args) -> bool:
+        """False too for a validation that left gradients on: the model has been trained, and is now in eval mode."""
+        if not (sys.modules["torch"].is_grad_enabled() or torch_names.in_autograd_function()):
+            return False
+        if module.training or (id(module), False) in self._trained or (id(module), True) not in self._trained:
+            return True
+        return any(values.is_tensor(each) and each.requires_grad for each in args)
 
     def _serves_training(self, module: Module, has_batch: bool) -> bool:
         """Whether a call without gradients is part of a step."""
-        if self._loop is not thread.role:
-            return False
         if (id(module), module.training) in self._teachers:
             return True
-        step, is_trained = self._open_step(), id(module) in self._trained
+        step = self._own_step()
+        step = None if step is None or step.paused_ns else step
         if module.training:
-            return step is not None or not is_trained
-        return step is not None and not has_batch and not (is_trained and step.has_backward)
+            return step is not None or not self._was_trained(id(module))
+        return (
+            step is not None and not has_batch and not (self._was_trained(id(module)) and step.has_backward)
+        )
+
+    def _was_trained(self, key: int) -> bool:
+        return (key, True) in self._trained or (key, False) in self._trained
 
     def _learn_teachers(self, evaluation: evaluations.Evaluation) -> None:
         """Training follows with no fetch between, so the batch was a training batch."""
         for (key, training), module in list(evaluation.modules.items()):
-            if training or key not in self._trained:
+            if training or not self._was_trained(key):
                 self._teachers[key, training] = module
 
-    def _train(self) -> None:
-        self._end_if_paused()
+    def _pass_by(self, subject: int) -> int:
+        """For a fetch or a call without gradients, which may show a paused step to be over. Gives its place."""
+        at, step = self._place(subject), self._own_step()
+        if step is not None and step.paused_ns and not step.rhythm.may_go_on(step.iteration, at):
+            self._end(step)
+        return at
+
+    def _train(self, subject: int = 0, device: int | None = None, own_loop: bool = False) -> None:
+        loop, at = self._loop, self._place(subject)
         evaluations.end()
-        if (step := self._open_step()) is not None and step.calls >= evaluations.MAX_CALLS:
-            self._end()
-        if (step := self._open_step()) is None and self._loop is not None:
+        if (step := self._own_step()) is not None:
+            if step.calls >= evaluations.MAX_CALLS:
+                step.rename_if_untrained()
+                self._end(step)
+            elif step.paused_ns and not step.rhythm.goes_on(step.iteration, at):
+                self._end(step)
+        if self._own_step() is None and self._has_had_optimizer and (own_loop or not self._served_step()):
             # Stored before it opens, so that no interrupt can leave it open and unknown.
-            step = self._step = _FoundStep()
-            self._loop = thread.role
+            step = loop.step = _FoundStep(loop.rhythm, at, subject, device)
+            self._steps[step] = None
             active.begin(step)
-        if step is not None:
-            step.calls, step.updated, step.last_updater = step.calls + 1, False, None
-        fetches.release(step if self._loop is thread.role else None)
+        if (step := self._own_step()) is not None:
+            step.resume()
+            step.calls, step.updated = step.calls + 1, False
+            step.iteration.places |= {at, *loop.passed}
+        loop.passed = frozenset([at] if step is None else ())
+        fetches.release(step)
 
     # Ending
 
-    def _may_end(self, step: _FoundStep, updater: int) -> None:
-        if len(self._optimizers) < 2 or updater == self._last or self._loop is not thread.role:
-            self._end()
+    def _updated(self, step: _FoundStep, updater: int) -> None:
+        step.updated = True
+        step.rhythm.note_update(step.iteration, updater)
+        all_have_stepped = len(step.iteration.updaters) >= len(self._optimizers)
+        if all_have_stepped or step is not self._loop.step or step.rhythm.is_last(updater):
+            self._end(step)
         else:
             step.turns.pause()
-            step.paused_ns, step.last_updater = monotonic_ns(), updater
+            step.paused_ns = monotonic_ns()
 
-    def _end_if_paused(self) -> None:
-        if (step := self._step) is not None and step.paused_ns and self._loop is thread.role:
-            self._last = step.last_updater
-            self._end()
-
-    def _end(self, error: BaseException | None = None) -> None:
-        if (step := self._step) is not None:
-            step.leave(error)
-            self._step = None
+    def _end(self, step: _FoundStep, error: BaseException | None = None) -> None:
+        step.leave(error)
+        step.rhythm.end(step.iteration)
+        self._steps.pop(step, None)
 
     def end_all(self) -> None:
         evaluations.end_all()
-        self._end()
+        for step in [*self._steps]:
+            self._end(step)
 
     def wrap_up(self) -> None:
         """A step that has not reached its optimizer is cut short."""
-        if (step := self._open_step()) is not None and step.entry is not None and not step.paused_ns:
-            ran_to_its_end = not threading.main_thread().is_alive() and not hasattr(sys, "last_value")
-            if ran_to_its_end and not step.has_backward:  # predictions after training, with gradients left on
-                step.is_training, step.step, step.role = False, None, names.EVALUATION_ROLE
-                step.handle.update_name(names.EVALUATION_SPAN)
-            elif not (ran_to_its_end and step.updated):
+        ran_to_its_end = not threading.main_thread().is_alive() and not hasattr(sys, "last_value")
+        for step in [*self._steps]:
+            is_open = step.entry is not None and not (step.end_ns or step.paused_ns)
+            if is_open and not (ran_to_its_end and (step.updated or step.rename_if_untrained())):
                 step.close(unfinished=True)
         self.end_all()
 

@@ -38,8 +38,8 @@ class _Backward(ActiveSpan):
     line = ""
     _queued = False
 
-    def __init__(self) -> None:
-        spec = Spec(None, context=common.choose_parent(), role=names.BACKWARD_ROLE)
+    def __init__(self, device: int | None) -> None:
+        spec = Spec(None, device=device, context=common.choose_parent(), role=names.BACKWARD_ROLE)
         super().__init__(spec, names.BACKWARD_SPAN)
         self._hooks: list[RemovableHandle] = []
         #: The last collective in it that has had no wait: DDP's last bucket.
@@ -135,8 +135,7 @@ def _around(original: Function, args: Args, kwargs: Kwargs) -> object:
         each for each in (given if isinstance(given, list | tuple) else [given]) if values.is_tensor(each)
     ]
     try:
-        _before(roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors"))
-        span = _Backward()
+        span = _Backward(_before(roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors")))
         result = run_in(span, span.run, (roots, original, args, kwargs), {})
         finder.after_backward()
         if thread.after_backward is not None:
@@ -147,14 +146,21 @@ def _around(original: Function, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
-def _before(roots: list[Tensor], gradients: object) -> None:
+def _before(roots: list[Tensor], gradients: object) -> int | None:
+    """Gives the device."""
     try:
+        device = common.device_of(roots)
+        if thread.graph is not None:
+            thread.graph.has_backward = True
+            return device
         if thread.in_module is None and not is_inside(thread.takeover):
-            finder.before_backward()
+            finder.before_backward(device)
         if (step := steps.current()) is not None:
-            scalars.note_loss(step, roots, gradients)
+            scalars.note_backward(step, roots, gradients)
     except Exception:
         own_failure()
+        return None
+    return device
 
 
 class Backward(Instrumentation):

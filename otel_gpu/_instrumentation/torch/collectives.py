@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,7 @@ from otel_gpu._instrumentation.base import (
     intercept,
     when_imported,
 )
-from otel_gpu._instrumentation.torch import backward, groups
+from otel_gpu._instrumentation.torch import backward, common, groups
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.folding import CollectiveSpan
 from otel_gpu._instrumentation.torch.holds import Holds
@@ -97,7 +98,9 @@ def _on_issuing(collective: groups.Collective) -> None:
         attributes[names.ASYNC] = True
     if collective.operation == "recv":
         finder.before_receive()
-    span = _thread.issuing = CollectiveSpan(collective.operation, attributes)
+    span = _thread.issuing = CollectiveSpan(
+        collective.operation, attributes, common.device_of(collective.results)
+    )
     try:
         if active.is_wanted(span.spec):
             span.open(make_current=False)
@@ -170,12 +173,15 @@ def _around_function(
         return original(*args, **kwargs)
     attributes: dict[str, AttributeValue] = {names.OPERATION: operation}
     try:
+        tensors: Sequence[object] = ()
         if payload is not None:
             value = args[payload[0]] if payload[0] < len(args) else kwargs.get(payload[1])
-            attributes |= groups.describe_payload(value if isinstance(value, list | tuple) else [value])
+            attributes |= groups.describe_payload(
+                tensors := value if isinstance(value, list | tuple) else [value]
+            )
         if operation.startswith("recv"):
             finder.before_receive()
-        span = CollectiveSpan(operation, attributes)
+        span = CollectiveSpan(operation, attributes, common.device_of(tensors))
     except Exception:
         own_failure()
         span = None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 #: In one step or one evaluation, so that no trace is endless.
 MAX_CALLS = 10_000
 _IDLE_NS = 250_000_000
+#: By id, and by whether it was in training mode.
+Modules: TypeAlias = "weakref.WeakValueDictionary[tuple[int, bool], Module]"
 
 
 class _Batches(threading.local):
@@ -62,8 +65,9 @@ class Evaluation(ActiveSpan):
             Spec(None, device="cpu", context=parent, role=names.EVALUATION_ROLE), names.EVALUATION_SPAN
         )
         self.has_batch, self._in_training = has_batch, in_training
-        #: By id, and by whether it was in training mode.
-        self.modules: weakref.WeakValueDictionary[tuple[int, bool], Module] = weakref.WeakValueDictionary()
+        self.modules: Modules = weakref.WeakValueDictionary()
+        #: Whether its last call left gradients on.
+        self.has_gradients = False
         self.in_call = True
         self._calls = 0
         self._last_ns = 0
@@ -85,7 +89,7 @@ class Evaluation(ActiveSpan):
     def begin_call(self, module: Module) -> Context | None:
         """Gives the parent for the call's span."""
         self.modules[id(module), module.training] = module
-        self._calls += 1
+        self._calls, self.has_gradients = self._calls + 1, sys.modules["torch"].is_grad_enabled()
         if not self.in_call:
             self.in_call = True
             for observation in self.observations:

@@ -17,6 +17,7 @@ from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._util.log import own_failure
 
 SPEC = Spec(names.DATALOADER_SPAN, device="cpu", role=names.DATA_ROLE)
+START = Spec(names.DATALOADER_SPAN, {names.LOADER_START: True}, device="cpu", role=names.DATA_ROLE)
 _MAX_HELD = 256
 
 held: deque[HeldFetch] = deque()
@@ -34,9 +35,11 @@ class HeldFetch(ActiveSpan):
 
     policy = Policy(always_followed=True)
 
-    def __init__(self) -> None:
+    discarded = False
+
+    def __init__(self, spec: Spec) -> None:
         self._fetcher = thread.role
-        super().__init__(SPEC, "")
+        super().__init__(spec, "")
         self.name, self.role = self._name_and_role()
 
     def _name_and_role(self) -> tuple[str, str]:
@@ -52,7 +55,14 @@ class HeldFetch(ActiveSpan):
         if self.unfinished:  # the loader is stuck, so no step will come for it
             self.export(None)
 
+    def discard(self) -> None:
+        self.discarded, self.policy = True, Policy()
+        super().discard()
+
     def hold(self) -> None:
+        if self.failed:  # no step will come for it
+            self.export(None)
+            return
         if len(held) >= _MAX_HELD:
             release()
         held.append(self)
@@ -64,7 +74,7 @@ class HeldFetch(ActiveSpan):
                 name, self.start_ns, self.end_ns, self.wall_offset_ns, self.rank, self.tracer, role
             )
             span = span._replace(error_type=failure and failure.type, unfinished=self.unfinished)
-            past.export(span, parent or self._fetched_in, failure=failure)
+            past.export(span, parent or self._fetched_in, self.spec.attributes, failure=failure)
 
 
 def release(parent: ActiveSpan | None = None) -> None:

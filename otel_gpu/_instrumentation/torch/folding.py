@@ -92,19 +92,24 @@ class CollectiveSpan(Communication):
     stream: object = None
 
     def __init__(
-        self, name: str, attributes: dict[str, AttributeValue], awaited: Issued | None = None
+        self,
+        name: str,
+        attributes: dict[str, AttributeValue],
+        device: int | None,
+        awaited: Issued | None = None,
     ) -> None:
         role = names.COLLECTIVE_ROLE if awaited is None else names.WAIT_ROLE
-        super().__init__(Spec(name, context=common.choose_parent(), role=role), name)
+        super().__init__(Spec(None, device=device, context=common.choose_parent(), role=role), name)
         #: It can be added to until the span ends.
         self.attributes = self.spec.attributes = attributes
-        self.collective: Issued = awaited or Issued(attributes)
+        self.collective: Issued = awaited or Issued(attributes, device=device)
         #: A wait is folded if its collective was, so that the two stay together.
         self.folded = self.collective.folded
 
     @classmethod
     def wait_for(cls, awaited: Issued) -> CollectiveSpan:
-        return cls(names.COLLECTIVE_WAIT_SPAN, {names.OPERATION: "wait", **awaited.identity}, awaited)
+        attributes = {names.OPERATION: "wait", **awaited.identity}
+        return cls(names.COLLECTIVE_WAIT_SPAN, attributes, awaited.device, awaited)
 
     def open(self, *, make_current: bool = True) -> bool:
         if (opened := super().open(make_current=make_current)) and (segment := self.gpu.segment):

@@ -136,5 +136,5 @@ def _hold(collective: Issued, stream: object) -> CollectiveSpan | None:
     if backward.cover(collective):
         return None
     span = CollectiveSpan.wait_for(collective)
-    span.spec.stream = stream
+    span.spec.stream, span.spec.device = stream, getattr(stream, "device_index", None)
     return span

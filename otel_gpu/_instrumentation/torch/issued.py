@@ -25,6 +25,8 @@ class Issued:
     attributes: dict[str, AttributeValue]  # its span's
     at_ns: int = field(default_factory=monotonic_ns)
     folded: bool | None = None
+    #: The GPU that holds its tensors.
+    device: int | None = None
     #: Whether it holds a stream and lets the host go on, as NCCL's do. Only then is `line` noted.
     on_device: bool = False
     line: str = ""

@@ -6,6 +6,10 @@ step that follows.
 
 from __future__ import annotations
 
+import functools
+import weakref
+from types import ModuleType
+
 from otel_gpu._compat import torch_names
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
@@ -22,30 +26,61 @@ from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
 from otel_gpu._model import names
 from otel_gpu._training import steps
+from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
+#: A start or an end that takes less gets no span.
+_WORTH_SHOWING_NS = 10_000_000
+_started: weakref.WeakSet[object] = weakref.WeakSet()
 
-def _around(original: Function, args: Args, kwargs: Kwargs) -> object:
+
+def _fetch(original: Function, args: Args, kwargs: Kwargs, *, gives_batch: bool) -> object:
+    """Starting a loader's workers, and ending them in the fetch that finds no batch, are waits for data too."""
     # A dataset may read another loader, and a library may run one inside an integration's span.
     if thread.fetching or is_inside(thread.takeover):
         return original(*args, **kwargs)
-    finder.before_fetch()
+    if gives_batch:
+        finder.before_fetch()
     hold = finder.finds_steps or (steps.enclosing() is None and (steps.in_use() or active.current() is None))
-    span = fetches.HeldFetch() if hold else ActiveSpan(fetches.SPEC, names.DATALOADER_SPAN)
+    spec = fetches.START if not gives_batch or args[0] in _started else fetches.SPEC
+    span = fetches.HeldFetch(spec) if hold else ActiveSpan(spec, names.DATALOADER_SPAN)
     try:
         thread.fetching = True
-        batch = run_in(span, original, args, kwargs)
+        result = run_in(span, _timed, (span, gives_batch, original, args, kwargs), {})
     except BaseException:
         evaluations.batches.exhausted = True
-        if isinstance(span, fetches.HeldFetch) and span.failed and not span.unfinished:
-            span.export(None)
         raise
     finally:
         thread.fetching = False
-    evaluations.batches.add(args[0])
-    if isinstance(span, fetches.HeldFetch) and span.end_ns and not span.unfinished:
-        span.hold()
-    return batch
+        if isinstance(span, fetches.HeldFetch) and span.end_ns and not (span.unfinished or span.discarded):
+            span.hold()
+    if gives_batch:
+        _started.discard(args[0])
+        evaluations.batches.add(args[0])
+    elif isinstance(result, torch_names.loader_iterator_class() or ()):
+        _started.add(result)
+    return result
+
+
+def _timed(span: ActiveSpan, gives_batch: bool, original: Function, args: Args, kwargs: Kwargs) -> object:
+    began_ns, shown = monotonic_ns(), True
+    try:
+        result = original(*args, **kwargs)
+        shown = gives_batch
+    except StopIteration:
+        shown = False
+        raise
+    finally:
+        if not shown and monotonic_ns() - began_ns < _WORTH_SHOWING_NS:
+            span.discard()
+    return result
+
+
+def _wrap(patches: Patches, torch: ModuleType) -> None:
+    intercept(patches, torch.utils.data.DataLoader, "__iter__", functools.partial(_fetch, gives_batch=False))
+    intercept(
+        patches, torch_names.loader_iterator_class(), "__next__", functools.partial(_fetch, gives_batch=True)
+    )
 
 
 def _step_opened(step: steps.Step) -> None:
@@ -55,16 +90,12 @@ def _step_opened(step: steps.Step) -> None:
 
 class Loaders(Instrumentation):
     name = "loaders"
-    summary = "wraps __next__ of DataLoader's iterators"
+    summary = "wraps DataLoader.__iter__, and __next__ of its iterators"
     entries = (INSTRUMENT, RUN)
 
     def install(self, patches: Patches) -> None:
         patches.append(steps.after_opening, _step_opened)
-        when_imported(
-            patches,
-            "torch",
-            lambda _: intercept(patches, torch_names.loader_iterator_class(), "__next__", _around),
-        )
+        when_imported(patches, "torch", functools.partial(_wrap, patches))
 
     def wrap_up(self) -> None:
         fetches.release()

@@ -33,7 +33,6 @@ from otel_gpu._instrumentation.torch import common, evaluations, fetches, scalar
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
 from otel_gpu._model import names, values
-from otel_gpu._training import steps
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
@@ -109,6 +108,12 @@ def unwrapped(module: Module) -> Module:
             return module
 
 
+def parameters(module: Module) -> Iterator[object]:
+    """With no call of a subclass's own method."""
+    found: Iterator[object] = sys.modules["torch"].nn.Module.parameters(module)
+    return found
+
+
 def describe(value: object, depth: int = 0) -> str:
     """Shapes and types, never a value. A subclass's own methods are not called."""
     if values.is_tensor(value):
@@ -153,18 +158,25 @@ def _open(opened: list[_ModuleSpan], module: Module, outer: str | None, args: Ar
         in_backward = torch_names.in_backward()
         # A dataset's transforms are modules too.
         is_call = outer is None and not (thread.fetching or is_inside(thread.takeover) or _in_loader_worker())
+        is_traced = choice is not None or (is_call and RUN in requested)
+        device = common.device_of(parameters(module), args, kwargs.values()) if is_traced else None
         if is_call and not in_backward and _is_model(module):
-            parent = finder.before_forward(module) if RUN in requested or choice is not None else None
-            if (step := steps.enclosing()) is not None and sys.modules["torch"].is_grad_enabled():
-                scalars.note_tokens(step, unwrapped(module), args, kwargs)
-        if choice is None and not (is_call and RUN in requested):
+            parent, thread.model = (
+                finder.before_forward(module, args, device) if is_traced else None,
+                id(module),
+            )
+            if sys.modules["torch"].is_grad_enabled():
+                scalars.begin_call(unwrapped(module), args, kwargs)
+        if not is_traced:
             return
         kind = type(unwrapped(module)).__name__
         name = (
             f"{'recompute' if in_backward else 'forward'} {kind if choice is None else choice.label}".rstrip()
         )
         parent = parent or common.choose_parent()
-        opened.append(span := _ModuleSpan(Spec(name, context=parent, role=names.FORWARD_ROLE), name))
+        opened.append(
+            span := _ModuleSpan(Spec(name, device=device, context=parent, role=names.FORWARD_ROLE), name)
+        )
         span.stands_for = choice and stands_for
         if active.is_wanted(span.spec) and span.open() and span.recording:
             path = {names.MODULE_PATH: choice.path} if choice and choice.path else {}
@@ -200,6 +212,7 @@ def _close(opened: list[_ModuleSpan], outer: str | None, error: BaseException | 
     for span in opened:
         span.leave(None if error is None or torch_names.is_early_stop(error) else error)
     if outer is None:
+        scalars.end_call()
         if (evaluation := evaluations.thread.evaluation) is not None:
             evaluation.end_call()
         if error is not None:

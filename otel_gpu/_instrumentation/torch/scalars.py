@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 import inspect
+import itertools
 import numbers
 import sys
+import threading
+import weakref
 from collections import UserDict
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from otel_gpu._compat import torch_names
+from otel_gpu._instrumentation.torch.issued import calling_line
+from otel_gpu._instrumentation.torch.thread_state import thread
 from otel_gpu._model import values
 from otel_gpu._training import record, steps
+from otel_gpu._training.values import LOSS, Part
 from otel_gpu._util.patching import Args, Function, Kwargs
 
 if TYPE_CHECKING:
@@ -17,8 +26,38 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
 
-LOSS, LEARNING_RATE, TOKENS = "backward_loss", "lr", "tokens"
+LEARNING_RATE, LOSS_SCALE, TOKENS = "lr", "loss_scale", "tokens"
 _IDS = "input_ids"
+_MAX_CALLS = 4096
+
+
+@dataclass
+class _Call:
+    """A model's call with gradients, and the numbers of the autograd nodes that it made."""
+
+    tokens: int
+    first_node: int
+    end_node: int | None = None
+
+
+class _LossName(NamedTuple):
+    name: str
+    optimizer: weakref.ref[Optimizer]
+    parameters: frozenset[int]
+
+
+class _Thread(threading.local):
+    #: The `GradScaler` that has scaled a loss since the last update.
+    scaler: object = None
+
+    def __init__(self) -> None:
+        #: Those that no backward pass has reached yet.
+        self.calls: list[_Call] = []
+        #: By the optimizer's id.
+        self.loss_names: dict[int, _LossName] = {}
+
+
+_thread = _Thread()
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
@@ -35,24 +74,86 @@ def _readable(tensor: Tensor) -> Tensor | None:
     return tensor if type(tensor) is torch.Tensor else tensor.detach().as_subclass(torch.Tensor)
 
 
-def note_loss(step: steps.Step, roots: list[Tensor], gradients: object) -> None:
+def _read(step: steps.Step, value: Any) -> list[Part]:
+    if isinstance(value, numbers.Real):
+        return record.read(step, [float(value)])
+    return (
+        record.read(step, [tensor])
+        if values.is_tensor(value) and (tensor := _readable(value)) is not None
+        else []
+    )
+
+
+# The loss
+
+
+def note_scaling(scaler: object) -> None:
+    _thread.scaler = scaler
+
+
+def note_backward(step: steps.Step, roots: list[Tensor], gradients: object) -> None:
     """A backward pass that is given gradients, as a pipeline's earlier stages are, starts from no loss."""
+    _count_tokens(step, _reached(roots) if _thread.calls[1:] else _thread.calls)
     given = gradients if isinstance(gradients, list | tuple) else [gradients]
-    if len(roots) == 1 and all(each is None for each in given) and (loss := _readable(roots[0])) is not None:
-        record.add(step, step.recorded.automatic, {LOSS: [loss]})
-
-
-def note_learning_rate(step: steps.Step, optimizer: Optimizer) -> None:
-    if LEARNING_RATE in step.recorded.automatic or not getattr(optimizer, "param_groups", None):
+    if len(roots) != 1 or any(each is not None for each in given):
         return
-    rate = optimizer.param_groups[0].get("lr")
-    if isinstance(rate, numbers.Real):
-        record.add(step, step.recorded.automatic, {LEARNING_RATE: [float(rate)]})
-    elif isinstance(rate, sys.modules["torch"].Tensor) and (rate := _readable(rate)) is not None:
-        record.add(step, step.recorded.automatic, {LEARNING_RATE: [rate]})
+    factors = _read(step, 1 if _thread.scaler is None else torch_names.loss_scale(_thread.scaler))
+    for loss, factor in zip(_read(step, roots[0]), factors, strict=False):
+        step.recorded.losses.append(Part(loss.value, 1, factor.value, (calling_line(), thread.model)))
 
 
-def note_tokens(step: steps.Step, module: Module, args: Args, kwargs: Kwargs) -> None:
+def note_update(step: steps.Step, optimizer: Optimizer) -> None:
+    """The losses since the last update are this optimizer's."""
+    recorded, found = step.recorded, step.recorded.automatic
+    if LEARNING_RATE not in found and getattr(optimizer, "param_groups", None):
+        found[LEARNING_RATE] = _read(step, optimizer.param_groups[0].get("lr"))
+    if not (recorded.losses or recorded.last_loss or recorded.totals):  # `autograd.grad` gave the gradients
+        _count_tokens(step, _thread.calls)
+    losses, recorded.losses = recorded.losses, []
+    if not losses and (
+        earlier := found.get(recorded.last_loss)
+    ):  # all backward passes came before all updates
+        losses = [each for each in earlier if each.origin != earlier[0].origin]
+        earlier[:] = [each for each in earlier if each.origin == earlier[0].origin]
+    if losses:
+        recorded.last_loss = _loss_name(optimizer, set(found))
+        found.setdefault(recorded.last_loss, []).extend(losses)
+    _thread.calls, _thread.scaler = [], None
+
+
+def note_scaled_update(step: steps.Step, scaler: object) -> None:
+    step.recorded.automatic[LOSS_SCALE] = _read(step, torch_names.loss_scale(scaler))
+
+
+def note_overflow(step: steps.Step, overflow: object) -> None:
+    """`overflow` is a number or a tensor, and not 0 if the update is skipped."""
+    step.recorded.overflows += _read(step, overflow)
+
+
+def forget_optimizers() -> None:
+    """A new optimizer may begin a new training, whose loss is the first again."""
+    _thread.loss_names = {}
+
+
+def _loss_name(optimizer: Optimizer, in_step: set[str]) -> str:
+    """It keeps the name. One that takes another's parameters over in later steps takes that one's name too."""
+    known = _thread.loss_names
+    if (own := known.get(id(optimizer))) is None or own.optimizer() is not optimizer:
+        groups = getattr(optimizer, "param_groups", ())
+        parameters = frozenset(id(each) for group in groups for each in group["params"])
+        others = [each for each in known.values() if each.optimizer() is not None]
+        taken = in_step | {each.name for each in others if parameters.isdisjoint(each.parameters)}
+        names = itertools.chain([LOSS], (f"{LOSS}_{number}" for number in itertools.count(2)))
+        name = next(each for each in names if each not in taken)
+        own = known[id(optimizer)] = _LossName(name, weakref.ref(optimizer), parameters)
+    return own.name
+
+
+# Tokens
+
+
+def begin_call(module: Module, args: Args, kwargs: Kwargs) -> None:
+    """For an outermost call with gradients. Its tokens count once a backward pass reaches it."""
     ids = kwargs.get(_IDS)
     if ids is None and args:
         # A tokenizer gives a UserDict. The batch's own methods are not called, since they may change it.
@@ -65,7 +166,40 @@ def note_tokens(step: steps.Step, module: Module, args: Args, kwargs: Kwargs) ->
         ):
             ids = args[0]
     if values.is_tensor(ids):
-        step.recorded.totals[TOKENS] = step.recorded.totals.get(TOKENS, 0) + ids.numel()  # type: ignore[union-attr]
+        del _thread.calls[:-_MAX_CALLS]
+        _thread.calls.append(_Call(ids.numel(), torch_names.next_node_number()))  # type: ignore[union-attr]
+
+
+def end_call() -> None:
+    if (calls := _thread.calls) and calls[-1].end_node is None:
+        calls[-1].end_node = torch_names.next_node_number()
+
+
+def _reached(roots: list[Tensor]) -> list[_Call]:
+    """The calls whose outputs the roots were computed from. It reads only the part of the graph between the two."""
+    calls, seen = _thread.calls, set[object]()
+    if not calls[-1].end_node:  # the backward pass is inside the call, or nodes have no numbers
+        return calls
+    reached: dict[int, _Call] = {}
+    nodes: list[Any] = [root.grad_fn for root in roots]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        number = torch_names.node_number(node)
+        index = bisect.bisect(calls, number, key=lambda call: call.first_node) - 1
+        if index >= 0 and number < (calls[index].end_node or 0):
+            reached[index] = calls[index]
+        else:
+            nodes += (each for each, _ in node.next_functions)
+    return list(reached.values())
+
+
+def _count_tokens(step: steps.Step, trained: list[_Call]) -> None:
+    if trained:
+        totals, counted = step.recorded.totals, set(map(id, trained))
+        totals[TOKENS] = totals.get(TOKENS, 0) + sum(call.tokens for call in trained)
+        _thread.calls = [call for call in _thread.calls if id(call) not in counted]
 
 
 def _takes_ids_first(forward: Function) -> bool:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Literal
+
+from otel_gpu._core.spec import Spec
 
 
 class Role:
@@ -15,6 +18,18 @@ class Role:
     runs_models = False
 
 
+@dataclass
+class Graph:
+    """What a replay of a CUDA graph does."""
+
+    device: int | None
+    has_backward: bool = False
+    #: The ids of the optimizers that step in it.
+    updaters: list[int] = field(default_factory=list)
+    #: The steps that the program has marked in it.
+    steps: list[Spec] = field(default_factory=list)
+
+
 class _Thread(threading.local):
     #: Set inside a module's call. Inside a hidden one, not even `instrument`'s modules get spans.
     in_module: Literal["traced", "hidden"] | None = None
@@ -22,6 +37,10 @@ class _Thread(threading.local):
     #: While an optimizer's step runs a closure: called when a backward pass has ended.
     after_backward: Callable[[], None] | None = None
     fetching = False
+    #: The ids of the last model that it called, and of the last optimizer that it stepped.
+    model = updater = 0
+    #: The CUDA graph that it is capturing.
+    graph: Graph | None = None
 
     def __init__(self) -> None:
         self.role = Role()
