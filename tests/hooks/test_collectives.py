@@ -187,7 +187,7 @@ def test_a_fold_has_the_summed_gpu_time():
     with capture() as spans, otel_gpu.step():
         otel_gpu.set_level("info")
         for milliseconds in [0] * MAX_COLLECTIVES + [20, 30]:
-            span = CollectiveSpan("all_reduce", {"distributed.operation": "all_reduce"})
+            span = CollectiveSpan("all_reduce", {"distributed.operation": "all_reduce"}, None)
             run_in(span, gpu.work, (milliseconds,), {})
             gpu.work(5 * milliseconds)
     (fold,) = [span for span in spans if "distributed.folded" in span.attributes]

@@ -74,12 +74,10 @@ for number, x in enumerate(loader):
     second.step()
 """
     result = run(programs, LOOP + code)
-    generator = Counter(["dataloader", "forward Sequential", "backward"])
-    critic = Counter(["forward Linear", "backward", "optimizer.step"])
-    ending = Counter(["step", "optimizer.step"])
-    skipped = critic + generator + critic + generator + ending
-    first = generator + ending + Counter(["compile"])
-    assert traces(result.spans) == [first, skipped, critic + Counter(["step"])]
+    skipped = Counter(["step", "dataloader", "forward Sequential", "forward Linear", "optimizer.step"])
+    skipped["backward"] = 2
+    whole = skipped + Counter(["optimizer.step"])
+    assert traces(result.spans) == [whole + Counter(["compile"]), skipped, whole]
     assert named(result.spans, "forward Linear")[0]["attributes"]["torch.inputs"] == "input=float32[2, 1]"
     assert "Warning" not in result.err
 
@@ -139,6 +137,7 @@ def test_an_unchanged_trainer_gets_one_trace_per_step_and_the_same_losses(progra
     found = [each for each in traces(traced.spans) if set(each) != {"checkpoint.save"}]
     assert sum(each.pop("dataloader", 0) for each in found) == 12
     step = {"step": 1, f"forward {model}": 2, "backward": 2, "optimizer.step": 1}
+    step |= {"closure": 1} if "lightning" in script else {}
     evaluated = [each for each in found if "evaluation" in each]
     assert [each for each in found if each not in evaluated] == [step] * 4
     assert sum(each[f"forward {model}"] for each in evaluated) == 4

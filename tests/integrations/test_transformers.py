@@ -401,7 +401,7 @@ def test_a_token_that_a_deferred_stop_check_takes_back_is_in_the_time_per_token(
     monkeypatch.setattr(
         transformers.generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: True
     )
-    monkeypatch.setattr(generation._latencies, "record", lambda *given: times.extend(given[-2:]))
+    monkeypatch.setattr(generation.latencies, "record", lambda *given: times.extend(given[3:5]))
     instrument(model := models.gpt2())
     with capture() as spans:
         stop = [lambda ids, scores, **_: ids.shape[1] >= 4]

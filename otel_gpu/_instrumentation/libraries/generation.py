@@ -154,7 +154,9 @@ class Generation(ActiveSpan):
                     found[names.TOKENS_PER_SECOND] = round(found[names.OUTPUT_TOKENS] / last, 3)
                 per_token = (last - first) / (self._length - 1) if self._length > 1 else None
                 model = (self.spec.attributes or {})[names.MODEL]
-                _latencies.record(finished, self._library, model, first, per_token)
+                latencies.record(
+                    finished, self._library, model, first, per_token, found.get(names.OUTPUT_TOKENS)
+                )
         if finished.exported is not None:
             finished.exported.set_attributes(found)
         if not finished.unfinished:  # else its thread still needs them
@@ -181,19 +183,29 @@ class Generation(ActiveSpan):
 
 
 class _Latencies:
-    """The conventions' two histograms, on whichever meter provider the process has."""
+    """The conventions' two histograms and a count of tokens, on whichever meter provider the process has."""
 
     def __init__(self) -> None:
         self._provider: metrics.MeterProvider | None = None
         self._models: set[str] = set()
 
     def record(
-        self, span: FinishedSpan, library: str, model: str, first: float, per_token: float | None
+        self,
+        span: FinishedSpan,
+        library: str,
+        model: str,
+        first: float,
+        per_token: float | None,
+        tokens: float | None = None,
     ) -> None:
         if (provider := span_metrics.provider()) is None:
             return
         if provider is not self._provider:
-            make = provider.get_meter(names.SCOPE, __version__).create_histogram
+            meter = provider.get_meter(names.SCOPE, __version__)
+            self._tokens = meter.create_counter(
+                names.GENERATED_TOKENS, "{token}", "Output tokens of successful generations"
+            )
+            make = meter.create_histogram
             self._first = make(
                 names.TIME_TO_FIRST_TOKEN,
                 "s",
@@ -216,8 +228,10 @@ class _Latencies:
         }
         context = trace.set_span_in_context(span.exported or trace.INVALID_SPAN, Context())
         self._first.record(first, labels, context)
+        if tokens is not None:
+            self._tokens.add(tokens, labels)
         if per_token is not None:
             self._per_token.record(per_token, labels, context)
 
 
-_latencies = _Latencies()
+latencies = _Latencies()

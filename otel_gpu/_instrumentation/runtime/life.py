@@ -39,6 +39,8 @@ class Life(Instrumentation, outputs.Output):
         "and under run enables faulthandler"
     )
     entries = (CONFIGURE, RUN)
+    #: It is an engine's, so its end matters even if it is a daemon.
+    serves = False
     _is_lent = False
     _active = _lost_a_thread = False
     _records = 0
@@ -133,7 +135,7 @@ class Life(Instrumentation, outputs.Output):
         module = sys.modules.get("multiprocessing.process")
         process = module and module.current_process()
         is_worker = self._is_lent or (process and (process.daemon or getattr(process, "_inheriting", False)))
-        return bool(self._records or self._steps or not is_worker)
+        return bool(self._records or self._steps or self.serves or not is_worker)
 
     def _check(self) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ step that follows.
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from types import ModuleType
 
@@ -32,6 +33,17 @@ from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 #: A start or an end that takes less gets no span.
 _WORTH_SHOWING_NS = 10_000_000
 _started: weakref.WeakSet[object] = weakref.WeakSet()
+#: Loaders' iterators that have nothing to start or end.
+_plain: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def _is_plain(loader: object) -> bool:
+    """It has no workers, and its start runs none of the program's code."""
+    given, data = vars(loader), sys.modules["torch"].utils.data
+    return (
+        not (given.get("num_workers") or isinstance(given.get("dataset"), data.IterableDataset))
+        and type(given.get("batch_sampler")) is data.BatchSampler
+    )
 
 
 def _fetch(original: Function, args: Args, kwargs: Kwargs, *, gives_batch: bool) -> object:
@@ -59,6 +71,8 @@ def _fetch(original: Function, args: Args, kwargs: Kwargs, *, gives_batch: bool)
         evaluations.batches.add(args[0])
     elif isinstance(result, torch_names.loader_iterator_class() or ()):
         _started.add(result)
+        if _is_plain(args[0]):
+            _plain.add(result)
     return result
 
 
@@ -71,8 +85,10 @@ def _timed(span: ActiveSpan, gives_batch: bool, original: Function, args: Args, 
         shown = False
         raise
     finally:
-        if not shown and monotonic_ns() - began_ns < _WORTH_SHOWING_NS:
-            span.discard()
+        if not shown:
+            is_plain = args[0] in _plain if gives_batch else _is_plain(args[0])
+            if is_plain or monotonic_ns() - began_ns < _WORTH_SHOWING_NS:
+                span.discard()
     return result
 
 

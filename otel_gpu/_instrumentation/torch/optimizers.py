@@ -157,7 +157,7 @@ def _is_torchs_own(function: Any) -> bool:
     """With all the wrappers around it, but ours."""
     function = unwrapped(function)
     module = getattr(function, "__globals__", {}).get("__name__", "")
-    if not module.startswith(("torch.optim.", "torch.utils._contextlib")):
+    if not module.startswith(("torch.optim.", "torch.utils._contextlib", "torch._dynamo.")):
         return False
     return not hasattr(function, "__wrapped__") or _is_torchs_own(function.__wrapped__)
 
