@@ -238,7 +238,7 @@ def _report(span: Watched, side: str, waited: float, stack: str) -> None:
         waited,
         stack.rstrip(),
     )
-    attributes = {names.STALL_SIDE: side} if side else {}
+    attributes: dict[str, AttributeValue] = {names.STALL_SIDE: side} if side else {}
     export(names.STALL_SPAN, monotonic_ns() - int(waited * 1e9), span, stack, attributes)
 
 

@@ -103,6 +103,8 @@ def test_an_offloaded_models_eviction_is_a_span_and_not_in_the_next_stages_peak(
     with capture() as spans:
         pipeline("a cat", height=16, num_inference_steps=1, guidance_scale=1, output_type="pt")
     moves = [span.attributes["model.moved_bytes"] for span in spans if span.name == "model.move"]
-    peaks = [by_name(spans)[name].attributes["gpu.memory.peak_bytes"] for name in ("unet", "vae.decode")]
+    peaks = [
+        span.attributes["gpu.memory.peak_bytes"] for span in spans if span.name in ("unet", "vae.decode")
+    ]
     assert moves == [16 * gpu.MIB] * 2 and peaks[0] - peaks[1] == 16 * gpu.MIB
     assert [spans[0].attributes[f"inference.{key}"] for key in ("height", "num_inference_steps")] == [16, 1]

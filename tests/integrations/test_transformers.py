@@ -396,11 +396,13 @@ def test_loading_a_model_is_one_span(no_code_change, tmp_path):
     ]
 
 
+@pytest.mark.gpu
 def test_a_token_that_a_deferred_stop_check_takes_back_is_in_the_time_per_token(instrument, monkeypatch):
     times = []
     monkeypatch.setattr(
         transformers.generation.utils.DeferredStopCheck, "is_supported", lambda *_, **__: True
     )
+    monkeypatch.setattr(torch, "Event", lambda **_: torch.cuda.Event())  # the CPU, which computes, has none
     monkeypatch.setattr(generation.latencies, "record", lambda *given: times.extend(given[3:5]))
     instrument(model := models.gpt2())
     with capture() as spans:
