@@ -149,3 +149,87 @@ groups:
         annotations:
           summary: "{{ $labels.job }} lost spans in the last 15 minutes: {{ $labels.reason }}."
           description: Its traces have gaps. Run otel-gpu doctor with the program's environment.
+
+  # For processes that do not train. A request and the spans inside it can each raise an alert.
+  - name: otel-gpu-services
+    rules:
+      - record: instance_span:otel_gpu_calls:rate5m
+        expr: >
+          sum by (job, instance, span_name) (rate(otel_gpu_span_duration_seconds_count{span_name!~"gc|otel_gpu.*"}[5m]))
+          unless on (job, instance) otel_gpu_training_inactive_seconds
+
+      # Calls that fail often fail at once, and would make a broken replica look like the fastest.
+      - record: instance_span:otel_gpu_call_seconds:mean5m
+        expr: >
+          sum by (job, instance, span_name) (rate(otel_gpu_span_duration_seconds_sum{error_type=""}[5m]))
+          / (sum by (job, instance, span_name) (rate(otel_gpu_span_duration_seconds_count{error_type=""}[5m])) > 0.1)
+          and instance_span:otel_gpu_calls:rate5m
+
+      - record: job_span:otel_gpu_call_seconds:p95_5m
+        expr: >
+          histogram_quantile(0.95, sum by (job, span_name, le) (rate(otel_gpu_span_duration_seconds_bucket{error_type=""}[5m])))
+          and sum by (job, span_name) (instance_span:otel_gpu_calls:rate5m) > 0.2
+
+      - alert: RequestsFail
+        expr: >
+          (sum by (job, span_name) (rate(otel_gpu_span_duration_seconds_count{error_type!=""}[5m])) > 0.01)
+          / sum by (job, span_name) (instance_span:otel_gpu_calls:rate5m) > 0.05
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls of {{ $labels.span_name }} fail in {{ $labels.job }}."
+          description: otel-gpu report names the error, its span and when it began.
+
+      # The seconds that calls wait in each second are the number that are waiting.
+      - alert: RequestsQueue
+        expr: >
+          instance_span:otel_gpu_call_seconds:mean5m{span_name="queue"} > 1
+          and instance_span:otel_gpu_call_seconds:mean5m * instance_span:otel_gpu_calls:rate5m > 5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Requests to {{ $labels.job }} wait {{ $value | humanizeDuration }} for their turn."
+          description: otel-gpu report says whether too many arrive, or a few long ones hold the others up.
+          host: *host
+
+      - alert: LatencyRose
+        expr: >
+          (job_span:otel_gpu_call_seconds:p95_5m{span_name!="queue"} > 0.05)
+          / quantile_over_time(0.5, job_span:otel_gpu_call_seconds:p95_5m[6h] offset 15m) > 2
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The p95 of {{ $labels.span_name }} in {{ $labels.job }} is {{ $value | printf "%.1f" }} times that of the
+            last hours.
+          description: otel-gpu report says where the time goes, and whether a version or larger inputs explain it.
+
+      # Ranks of one replica differ in their work, and are not compared.
+      - alert: ReplicaSlow
+        expr: >
+          (instance_span:otel_gpu_call_seconds:mean5m{span_name!="queue"} > 0.02)
+          / on (job, span_name) group_left quantile by (job, span_name) (0.25, instance_span:otel_gpu_call_seconds:mean5m) > 2
+          unless on (job, instance) otel_gpu_heartbeat_seconds{distributed_rank!~"0?"}
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            On one replica of {{ $labels.job }}, {{ $labels.span_name }} takes {{ $value | printf "%.1f" }} times as
+            long as on the faster ones.
+          description: Look at its card, its neighbours on the host and its settings.
+          host: *host
+
+      - alert: EventLoopBlocked
+        expr: >
+          sum by (job, instance) (rate(otel_gpu_span_duration_seconds_sum{span_name="otel_gpu.blocked_loop"}[5m])) > 0.05
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "An event loop of {{ $labels.job }} stands still for {{ $value | humanizePercentage }} of the time."
+          description: otel-gpu report names the function that blocks it.
+          host: *host

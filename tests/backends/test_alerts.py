@@ -74,6 +74,21 @@ def memory(peak, reserved, usage=None, pooled=None):
     return {name: size * GIB for name, size in gib.items() if size is not None}
 
 
+def replica(name, ms=40, calls=600, failed=0, span="request"):
+    """A process of a service. Each argument is a figure of one minute, or a function of the minute."""
+    ms, calls, failed = (one if callable(one) else lambda minute, one=one: one for one in (ms, calls, failed))
+    amounts = {"count{": calls, 'count{error_type="ValueError",': failed, "sum{": lambda m: calls(m) * ms(m) / 1e3}
+    for limit in ("0.025", "0.05", "0.1", "0.25", "0.5", "5", "+Inf"):
+        amounts[f'bucket{{le="{limit}",'] = lambda m, limit=limit: calls(m) * (ms(m) <= 1e3 * float(limit))
+    return [
+        {
+            "series": f'otel_gpu_span_duration_seconds_{kind}job="api",instance="{name}",span_name="{span}"}}',
+            "values": " ".join(map(str, itertools.accumulate(map(amount, range(MINUTES)), initial=0))),
+        }
+        for kind, amount in amounts.items()
+    ]
+
+
 def behind(rank):
     return f'alertname="RankFallsBehind", training_run_id="a", distributed_rank="{rank}"'
 
@@ -132,6 +147,18 @@ STORIES = {
     "corrected errors": (process(0, corrected_ecc=lambda minute: minute, uncorrected_ecc=0), []),
     "an uncorrected error": (process(0, uncorrected_ecc=once_at(20)), [ERROR("uncorrected_ecc")]),
     "an Xid that ends the job": (process(0, xid_79=once_at(20, None), ends=20), [ERROR("xid_79")]),
+    "a healthy service": (replica("a", failed=3) + replica("b", 45) + replica("a", 10, span="queue"), []),
+    "requests that fail": (replica("a", failed=lambda minute: 200 * (minute > 20)), ['alertname="RequestsFail"']),
+    "one failure in a quiet service": (replica("a", calls=1, failed=lambda minute: int(minute == 20)), []),
+    "a long queue": (replica("a", 3000, span="queue"), ['alertname="RequestsQueue"']),
+    "a slower service": (replica("a", lambda minute: 40 + 300 * (minute > 22)), ['alertname="LatencyRose"']),
+    "a slow minute": (replica("a", lambda minute: 40 + 300 * (minute == 22)), []),
+    "a slow replica": (replica("a") + replica("b", 200), ['alertname="ReplicaSlow"']),
+    "a blocked loop": (replica("a", 400, 20, span="otel_gpu.blocked_loop"), ['alertname="EventLoopBlocked"']),
+    "a loop that is blocked at the start": (
+        replica("a", 30_000, lambda minute: int(minute == 1), span="otel_gpu.blocked_loop"),
+        [],
+    ),
     "no lost spans": (process(0, queue_full=0), []),
     "lost spans": (process(0, queue_full=once_at(20), backlog=0), [LOST("queue_full")]),
     "spans lost before the first export": (process(0, queue_full=7, ends=0), [LOST("queue_full")]),

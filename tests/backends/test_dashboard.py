@@ -18,6 +18,27 @@ TARGETS = {f"{panel['title']}: {t['refId']}": t for panel in PANELS for t in pan
 VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}
 ALL = {name: variable["allValue"] for name, variable in VARIABLES.items() if variable["type"] == "query"}
 PATIENCE = 180
+#: The panels that only a service fills.
+OF_SERVICE = ("Failed calls", "Requests that wait", "Event loop blocked")
+SERVICE = """
+import asyncio, time, otel_gpu
+
+@otel_gpu.span("request", device="cpu")
+async def request(fails):
+    with otel_gpu.span("queue", device="cpu"):
+        await asyncio.sleep(0.05)
+    if fails:
+        time.sleep(0.5)
+        raise ValueError
+
+async def main():
+    while True:
+        await asyncio.gather(request(True), request(False), return_exceptions=True)
+        await asyncio.sleep(0.2)
+
+otel_gpu.configure()
+asyncio.run(main())
+"""
 
 
 def filled(query, **chosen):
@@ -50,6 +71,8 @@ def server(monitored, tmp_path_factory):
     script = Path(__file__).with_name("troubled_job.py")
     ranks = [programs.launch("-m", "otel_gpu", "run", script, **job, RANK=rank) for rank in range(2)]
 
+    service = programs.launch("-c", SERVICE, **settings, OTEL_SERVICE_NAME="api")
+
     def wait_for(query, count):
         def reached():
             return len(server.query(query, timeout=0)) >= count
@@ -72,10 +95,10 @@ def server(monitored, tmp_path_factory):
         yield server
     finally:
         (programs.home / "pause").touch()
-        for rank in ranks:
-            rank.terminate()
-        for rank in ranks:
-            print(programs.finish(rank, status=None).err)
+        for process in (*ranks, service):
+            process.terminate()
+        for process in (*ranks, service):
+            print(programs.finish(process, status=None).err)
 
 
 def test_panels_have_ids_and_places_of_their_own():
@@ -92,7 +115,8 @@ def test_panels_have_ids_and_places_of_their_own():
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_panel_has_data_with_the_labels_of_its_legend(server, name):
-    rows = answer(server, filled(TARGETS[name]["expr"], job="train"), timeout=30)
+    job = "api" if name.startswith(OF_SERVICE) else "train"
+    rows = answer(server, filled(TARGETS[name]["expr"], job=job), timeout=30)
     assert rows
     for labels, _ in rows:
         assert set(re.findall(r"{{(\w+)}}", TARGETS[name]["legendFormat"])) <= labels.keys()
@@ -104,7 +128,7 @@ def test_the_choices_come_from_the_data_and_narrow_the_panels(server):
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", VARIABLES[name]["query"]).groups()
         return {labels[label] for labels, _ in server.query(filled(series, job="train"))}
 
-    assert choices("job") == {"train", "lossy"}
+    assert choices("job") == {"train", "lossy", "api"}
     assert choices("rank") == {"0", "1"}
     assert choices("span") >= {"step", "backward", "generate"}
     query = filled(TARGETS["Mean GPU time by rank: A"]["expr"], rank="1", span="backward")
@@ -147,6 +171,8 @@ def test_each_trouble_raises_its_alert_and_no_other(server):
         ("GpuThrottled", "train", "0", "hw_thermal"),
         ("GpuHardwareError", "train", "0", "xid_79"),
         ("SpansLost", "lossy", None, "queue_full"),
+        ("RequestsFail", "api", None, None),
+        ("EventLoopBlocked", "api", None, None),
     }
 
     def alerts():
@@ -163,7 +189,7 @@ def test_each_trouble_raises_its_alert_and_no_other(server):
     hosts = {labels["host_name"] for labels, _ in server.query('target_info{job="train"}')}
     for alert in alerts():
         assert alert["labels"]["job"] in alert["annotations"]["summary"]
-        assert alert["annotations"].get("host") in (hosts if alert["labels"]["job"] == "train" else [None])
+        assert alert["annotations"].get("host") in (hosts if "instance" in alert["labels"] else [None])
 
 
 @pytest.mark.simulator
