@@ -88,11 +88,9 @@ class Span(NamedTuple):
 
 def amount(value: object) -> float | None:
     """A time, size or count, or None for anything that is not a finite number from zero up."""
-    if type(value) is str:
-        try:
-            value = float(value)
-        except ValueError:
-            return None
-    if type(value) is float or type(value) is int:
+    if type(value) is int or type(value) is float:
         return value if 0 <= value < 2**63 else None
-    return None
+    try:
+        return amount(float(value)) if type(value) is str else None
+    except ValueError:
+        return None

@@ -8,6 +8,7 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
 
@@ -82,6 +83,7 @@ class Report:
     run: Overview | None  # the one that all this is about; None if no span is a process's
     dumps: int = 0  # how many of the Flight Recorder's were read, if there are no calls' spans
     comparison: baseline.Comparison | None = None
+    part: str = ""  # of the run, unless it is all of it
 
     @property
     def state(self) -> str:
@@ -106,7 +108,7 @@ class Report:
     def headline(self) -> str:
         ranks = f" on {counted(len(self.ranks), 'rank')}" if self.ranks else ""
         calls = sum(row.count for row in self.spans)
-        text = f"{counted(calls, 'call')} of {counted(len(self.spans), 'span name')}{ranks}"
+        text = f"{counted(calls, 'call')} of {counted(len(self.spans), 'span name')}{ranks}{self.part}"
         return counted(self.dumps, "Flight Recorder dump") if self.dumps else text
 
     @property
@@ -146,11 +148,12 @@ def build(
     run_id: str | None = None,
     *,
     pooled: bool = False,
+    last: int | None = None,
 ) -> Report:
     """Of the latest run, of the one whose id starts with `run_id`, or with `pooled` of all together.
 
-    `keep` is given every span that is read. Which spans are a run's is known only at the end, so a source with
-    several runs is read twice.
+    `keep` is given every span that is read. Which spans are a run's, or those of its `last` steps, is known only at
+    the end, so for those a source is read twice.
     """
     with contextlib.closing(Spool()) as spool:
         spans = sources.read(query, warn, found := list[dumps.Dump]())
@@ -165,18 +168,24 @@ def build(
         overviews = list(map(history.overview, runs))
         chosen = _position(overviews, run_id, query)
         across: list[Finding] = []
-        if runs[1:] and not pooled:
-            across = reading.across(runs[chosen:])
-            lives = (life for one in runs[chosen] for life in one.members + one.launchers + one.helpers)
-            wanted = {
-                process[:4] for life in lives for process in life.aliases
-            }  # a fault file has no version
-            del reading, runs, lives
+        if last or (runs[1:] and not pooled):
+            across = reading.across(runs[chosen:]) if runs[1:] else []
+            since = history.last_steps(runs[chosen] if runs else [], last)
+            del reading, runs
             again = spool.spans_of(None) if piped else sources.read(query, lambda _: None)
-            reading = _Reading(span for span in again if span.process[:4] in wanted or not span.ours)
+            reading = _Reading(span for span in again if _is_wanted(span, since))
     report = reading.report(overviews, chosen, [one for one in found if one.rank >= 0])
+    if last or query.since_s:
+        part = counted(last, "step") if last else timedelta(seconds=round(query.since_s or 0))
+        report = dataclasses.replace(report, part=f", in the last {part}")
     known = {(one.kind, one.span) for one in report.findings}
     return report.with_findings(one for one in across if (one.kind, one.span) not in known)
+
+
+def _is_wanted(span: Span, since: Mapping[tuple[str, ...], int]) -> bool:
+    if (start := since.get(span.process[:4])) is None:
+        return not span.ours
+    return span.end > start or span.role == names.PROCESS_ROLE
 
 
 def _position(runs: list[Overview], run_id: str | None, query: sources.Query) -> int:
@@ -220,7 +229,7 @@ class _Reading:
                     self.run.lives.add_status(span)
                     for analysis in self._analyses:
                         analysis.add_status(span)
-                elif not span.is_timeline:
+                elif span.attributes.get(names.TIMELINE) is not True:
                     feed(span)
             for span in _own_requests(self.run, requests) if self.others else ():
                 self.others -= 1
@@ -292,7 +301,8 @@ def _feeder(run: Run, analyses: list[Analysis]) -> Callable[[Span], None]:
 
     @functools.lru_cache(maxsize=1024)
     def takers(keys: tuple[str, ...]) -> list[Callable[[Span], None]]:
-        return [run.add, *(one.add for one in analyses if one.wants(keys))]
+        adding = (one for one in analyses if type(one).add is not Analysis.add and one.wants(keys))
+        return [run.add, *(one.add for one in adding)]
 
     def feed(span: Span) -> None:
         for take in takers(tuple(span.attributes)):

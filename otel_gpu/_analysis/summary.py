@@ -99,9 +99,9 @@ class Summary:
             span.end,
             (span.end - span.start) / 1e6,
             -1 if span.gpu_ms is None else span.gpu_ms,
-            _figure(get(names.GPU_IDLE_MS)),
-            _figure(get(names.MEMORY_PEAK)),
-            _figure(get(names.MEMORY_END)),
+            _figure(get(names.GPU_IDLE_MS, -1)),
+            _figure(get(names.MEMORY_PEAK, -1)),
+            _figure(get(names.MEMORY_END, -1)),
             span.failed,
             get(names.UNFINISHED) is True,
             get(names.CANCELLED) is True,
@@ -208,7 +208,7 @@ class Summary:
 def _figure(raw: object) -> float:
     if type(raw) is int and raw < 2**62:  # the usual case, without a second call
         return raw
-    return -1 if raw is None or (value := amount(raw)) is None else value
+    return -1 if (value := amount(raw)) is None else value
 
 
 def module_class(span: Span) -> str:

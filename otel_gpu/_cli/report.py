@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import gc
 import math
+import re
 import sys
 
 from otel_gpu._analysis import baseline, report
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run", dest="run_id", metavar="ID", help="the run with this id, or its start (default: the latest)"
     )
+    parser.add_argument("--last", metavar="N", type=_count, help="only the run's last N training steps")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     common.add_page_arguments(parser)
     parser.add_argument(
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-regression",
         metavar="PERCENT",
         type=_percent,
-        help="exit with status 1 if a time or a peak memory exceeds the baseline's by more",
+        help="exit with status 1 if a time, a peak memory or the rate of errors exceeds the baseline's by more",
     )
 
 
@@ -44,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         query = common.query_from(args)
         with common.page_writer(args, query) as page:
-            result = report.build(query, common.warn, page.keep, args.run_id)
+            result = report.build(query, common.warn, page.keep, args.run_id, last=args.last)
             if args.baseline:
                 earlier = dataclasses.replace(query, sources=args.baseline, since_s=None)
                 before = report.build(earlier, common.warn, pooled=len(args.baseline) > 1)
@@ -61,6 +63,12 @@ def run(args: argparse.Namespace) -> int:
             print(baseline.outcome(result.comparison), file=sys.stderr)
         return 1
     return 0
+
+
+def _count(text: str) -> int:
+    if not (match := re.fullmatch(r"0*([1-9]\d{0,17})", text.strip().replace(",", ""))):
+        raise argparse.ArgumentTypeError(f"{text!r:.50} is not a number of steps, such as 100")
+    return int(match[1])
 
 
 def _percent(text: str) -> float:

@@ -161,14 +161,21 @@ def test_an_answer_that_breaks_off_is_an_error_not_a_smaller_report():
     assert "Jaeger's answer is incomplete" in err
 
 
-def test_the_collectors_file_gives_the_same_report(stack, tmp_path):
-    written = {"json": tmp_path / "spans.json", "proto": tmp_path / "spans.bin"}
-    exporters = {f"file/{form}": {"path": str(path), "format": form} for form, path in written.items()}
+def test_the_collectors_files_give_the_same_report(stack, tmp_path):
+    exporters = {
+        f"file/{form}{packing}": {
+            "path": str(tmp_path / f"{form}{packing}"),
+            "format": form,
+            "compression": packing,
+        }
+        for form in ("json", "proto")
+        for packing in ("", "zstd")
+    }
     overlay = {"exporters": exporters, "service": {"pipelines": {"traces": {"exporters": list(exporters)}}}}
     (tmp_path / "files.yaml").write_text(json.dumps(overlay))
     requests = job(slow(1, "backward"), nccl=True)
     with Collector(tmp_path, stack.jaeger.otlp_address, tmp_path / "files.yaml") as collector:
         send(collector, requests)
         collector.stop()
-    assert report(written["json"]) == report(write(tmp_path / "sent.jsonl", *requests))
-    assert "binary OTLP; set `format: json`" in cli("report", written["proto"]).err
+    expected = report(write(tmp_path / "sent.jsonl", *requests))
+    assert [report(one["path"]) == expected for one in exporters.values()] == [True] * 4

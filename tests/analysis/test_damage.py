@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from otel_gpu._analysis.readers import documents, files
+from otel_gpu._analysis.readers import documents, files, packing
 from tests.analysis.samples import cli, lines, request, rows, span, write
 
 
@@ -37,7 +37,7 @@ def test_a_line_that_is_cut_anywhere_costs_no_other(glue):
 def test_random_damage_spares_every_whole_line_wherever_the_chunks_end(monkeypatch):
     rng = random.Random(0)
     for _ in range(300):
-        monkeypatch.setattr(files, "_CHUNK_BYTES", rng.choice([16, 50, 333, 4096]))
+        monkeypatch.setattr(packing, "CHUNK_BYTES", rng.choice([16, 50, 333, 4096]))
         content, expected = BEFORE, ["before"] * 2
         for _ in range(6):
             at = rng.randrange(2, len(LOST) - 2)

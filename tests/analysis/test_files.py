@@ -2,22 +2,25 @@
 
 import base64
 import gzip
+import importlib
 import io
 import json
 import subprocess
 import sys
 import tarfile
+import time
 import zipfile
 
 import pytest
 
-from otel_gpu._analysis.readers import files, progress
+from otel_gpu._analysis.readers import files, packing, progress, sources
 from otel_gpu._cli import main
-from tests.analysis.samples import MIB, cli, lines, report, request, rows, span, write
+from tests.analysis.samples import EPOCH_NS, MIB, cli, lines, report, request, rows, span, write
 
 ROOT = span("générer 生成", 0, 30, gpu=110.5, peak=500 * MIB, rank=1)
 CALLS = [span("decode", start, 2, parent=ROOT, gpu=start / 4, rank=1) for start in (4, 10, 16)]
 REQUESTS = [request(CALLS[:2]), request([CALLS[2], ROOT])]
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 TEXT = lines(*REQUESTS)
 ONE_DOCUMENT = {"resourceSpans": [one["resourceSpans"][0] for one in REQUESTS]}
 
@@ -59,6 +62,7 @@ SPELLINGS = {
     "base64 ids": respelled(IDS, lambda text: base64.b64encode(bytes.fromhex(text)).decode()),
     "empty requests": '{}\n{"resourceSpans": []}\n{"resourceSpans": null}\n' + TEXT,
     "every span twice": TEXT * 2,
+    "zstd": zstd.compress(TEXT.encode()),
 }
 
 
@@ -92,7 +96,7 @@ def test_every_spelling_gives_the_same_report_and_waterfall(spelling, saved, exp
 @pytest.mark.parametrize("size", [5, 7, 64])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_it_does_not_matter_where_a_chunk_ends(spelling, size, saved, expected, monkeypatch):
-    monkeypatch.setattr(files, "_CHUNK_BYTES", size)
+    monkeypatch.setattr(packing, "CHUNK_BYTES", size)
     assert cli("report", "--json", saved(SPELLINGS[spelling])) == (0, expected, "")
 
 
@@ -148,12 +152,17 @@ BAD = {
     "a number has thousands of digits": '{"resourceSpans": [{"a": ' + "9" * 5000 + "}]}",
     "the time has 5,000 digits": lines(request([span("a", endTimeUnixNano="9" * 5000)])),
     "the JSON that starts on line 1, which is cut off": json.dumps(ONE_DOCUMENT, indent=1)[:-40],
-    "neither OTLP": '{"traceEvents": [], "spans": [{"name": "a row of a report"}]}',
-    "'spanId' is missing": TEXT.replace('"spanId"', '"id"'),
+    "PyTorch's profiler (Kineto)": '{"schemaVersion": 1, "traceEvents": [{"ph": "X", "pid": 1}]}',
+    "Zipkin's JSON": '[[{"traceId": "5af7183fb1d4cf5f", "id": "352bff9a74ca9ad2", "timestamp": 1}]]',
+    "damaged zstd data": b"\x28\xb5\x2f\xfd" + b"\xff" * 300,
+    "protobuf that is damaged": b"\0\0\0\4\x0a\xff\xff\xff",
+    "the binary data is cut off": b"\0\0\1\4\x0a\xff",
+    "neither OTLP": '{"spans": [{"name": "a row of a report"}]}',
+    "missing required field `spanId`": TEXT.replace('"spanId"', '"id"'),
     "'xyz' is not an id": lines(request([span("a", spanId="xyz")])),
     "the time 'noon' is not a whole number": lines(request([span("a", endTimeUnixNano="noon")])),
     "a time is out of range": lines(request([span("a", endTimeUnixNano="9" * 30)])),
-    "a field has the wrong type": lines(request([span("a", status="fine")])),
+    "got `str` - at `$.status`": lines(request([span("a", status="fine")])),
     "expecting '['": '{"resourceSpans": 7}',
     "nested too deeply": "[" * 100_000,
     "not UTF-8 text": lines(request([span("é")])).encode("latin-1"),
@@ -197,6 +206,14 @@ def test_the_default_source_is_the_whole_trace_folder(tmp_path, expected, monkey
         (True, False),
         (False, True),
     ]
+
+
+def test_since_leaves_out_older_spans(tmp_path):
+    now = (time.time_ns() - EPOCH_NS) // 10**6
+    path = write(tmp_path / "a.jsonl", request([span("old", now - 7_200_000), span("new", now - 600_000)]))
+    assert [one.name for one in sources.read(sources.Query([str(path)], since_s=3600), print)] == ["new"]
+    with pytest.raises(files.TraceError, match="no spans as recent as --since; the last ended at"):
+        list(sources.read(sources.Query([str(path)], since_s=60), print))
 
 
 def test_seeded_ranks_that_drew_the_same_ids_are_not_taken_for_copies(tmp_path):

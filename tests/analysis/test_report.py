@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.analysis.samples import MIB, cli, report, request, rows, span, write
+from tests.analysis.training import job
 
 
 @pytest.fixture
@@ -185,7 +186,8 @@ def test_a_guard_that_could_not_guard_is_an_error(saved):
         (["--max-regression", "5"], "needs --baseline"),
         (["--baseline", run, "--max-regression", "nan"], "not a percentage"),
         (["--baseline", unrelated, "--max-regression", "5"], "nothing to compare"),
-        (["--since", "2h"], "applies only to Jaeger"),
+        (["--last", "0"], "not a number of steps"),
+        (["--last", "5"], "this run has none"),
         (["--since", "yesterday"], "not an age"),
     ]:
         status, _, err = cli("report", run, *words)
@@ -216,3 +218,16 @@ def test_overlap_is_left_out_of_a_row_or_else_marked_in_every_output(saved, tmp_
     for text in (table, waterfall, (tmp_path / "a.html").read_text()):
         assert min(text.count("~80.0 ms"), text.count("~4.00 MiB")) >= 1
     assert "a [overlapped]" in (tmp_path / "a.json").read_text()
+
+
+def test_the_last_steps_are_judged_without_the_earlier_ones(tmp_path):
+    def late_at_first(step, rank, name):
+        return 200 * (rank == 2 and step < 20 and name == "dataloader")
+
+    path = write(tmp_path / "a.jsonl", *job(late_at_first, steps=30))
+    assert [one["ranks"] for one in report(path)["findings"]] == [[2]]
+    last = report(path, "--last", 10)
+    assert (last["findings"], last["runs"][0]["steps"]) == ([], 30)
+    assert {row["count"] for row in last["spans"] if row["name"] in ("step", "dataloader")} == {4 * 10}
+    assert "on 4 ranks, in the last 10 steps" in cli("report", path, "--last", 10).out
+    assert report(path, "--last", 1000) == report(path)

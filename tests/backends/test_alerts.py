@@ -77,7 +77,11 @@ def memory(peak, reserved, usage=None, pooled=None):
 def replica(name, ms=40, calls=600, failed=0, span="request"):
     """A process of a service. Each argument is a figure of one minute, or a function of the minute."""
     ms, calls, failed = (one if callable(one) else lambda minute, one=one: one for one in (ms, calls, failed))
-    amounts = {"count{": calls, 'count{error_type="ValueError",': failed, "sum{": lambda m: calls(m) * ms(m) / 1e3}
+    amounts = {
+        "count{": calls,
+        'count{error_type="ValueError",': failed,
+        "sum{": lambda m: calls(m) * ms(m) / 1e3,
+    }
     for limit in ("0.025", "0.05", "0.1", "0.25", "0.5", "5", "+Inf"):
         amounts[f'bucket{{le="{limit}",'] = lambda m, limit=limit: calls(m) * (ms(m) <= 1e3 * float(limit))
     return [
@@ -148,7 +152,10 @@ STORIES = {
     "an uncorrected error": (process(0, uncorrected_ecc=once_at(20)), [ERROR("uncorrected_ecc")]),
     "an Xid that ends the job": (process(0, xid_79=once_at(20, None), ends=20), [ERROR("xid_79")]),
     "a healthy service": (replica("a", failed=3) + replica("b", 45) + replica("a", 10, span="queue"), []),
-    "requests that fail": (replica("a", failed=lambda minute: 200 * (minute > 20)), ['alertname="RequestsFail"']),
+    "requests that fail": (
+        replica("a", failed=lambda minute: 200 * (minute > 20)),
+        ['alertname="RequestsFail"'],
+    ),
     "one failure in a quiet service": (replica("a", calls=1, failed=lambda minute: int(minute == 20)), []),
     "a long queue": (replica("a", 3000, span="queue"), ['alertname="RequestsQueue"']),
     "a slower service": (replica("a", lambda minute: 40 + 300 * (minute > 22)), ['alertname="LatencyRose"']),

@@ -3,34 +3,23 @@
 from __future__ import annotations
 
 import codecs
-import gzip
-import io
 import json
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from otel_gpu._analysis.model import Span, TraceError
-from otel_gpu._analysis.readers import dumps
+from otel_gpu._analysis.readers import dumps, packing
 from otel_gpu._analysis.readers.documents import TooLong, read_text
 from otel_gpu._analysis.readers.skipped import Skipped
 from otel_gpu._model import fault_files
 
 Warn = Callable[[str], None]
 
-_CHUNK_BYTES = 1 << 18
-_TRACE_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
-_OTHER_FORMATS = {
-    rb"PK\x03\x04": "a zip archive; unpack it first",
-    rb".{257}ustar[\0 ]": "a tar archive; unpack it first",
-    rb"(....)?\x28\xb5\x2f\xfd": "compressed with zstd; only gzip is read",
-    rb"BZh|\xfd7zXZ": "compressed with bzip2 or xz; only gzip is read",
-    rb"(?!\0{4})\0...\x0a": "binary OTLP; set `format: json` in the Collector's file exporter",
-}
+_TRACE_FILE = re.compile(r"\.(jsonl?|ndjson|(bin)?pb)(\.\d+)?(\.gz|\.zst)?$", re.IGNORECASE)
 
 
 def files_in(folder: Path, warn: Warn) -> list[Path]:
@@ -83,11 +72,8 @@ def read_stream(
         strict: Whether input of another kind altogether, or past the limit, is an error or a warning.
         on_damage: Is told of each damaged line at once, and may raise.
     """
-    chunks = _unzipped(_Counted(stream, advance), name, warn)
+    chunks = packing.unpacked(stream, name, warn, advance)
     first = next(chunks, b"")
-    for signature, cause in _OTHER_FORMATS.items():
-        if re.match(signature, first, re.DOTALL):
-            raise TraceError(f"{name}: {cause}")
     # Zeros in a row are damage, not UTF-32. A byte that is not text becomes \xNN, which JSON allows nowhere.
     encoding = json.detect_encoding(first[:4].replace(b"\0\0", b""))
     text = codecs.iterdecode(chain([first], chunks), encoding, "backslashreplace")
@@ -109,6 +95,8 @@ def read_stream(
     except RecursionError:
         refusal = f"{name}, line {skipped.line}: the JSON is nested too deeply"
     warnings = list(skipped.warnings())
+    if skipped.format and not total:
+        refusal, warnings = f"{name}: {skipped.format}", []
     if not (total or warnings or refusal or strict) and first.strip():
         warnings = ["no spans"]
     for warning in warnings:
@@ -119,29 +107,3 @@ def read_stream(
         if strict:
             raise TraceError(refusal)
         warn(f"{refusal}; skipped the rest of the file")
-
-
-class _Counted(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], advance: Callable[[int], None]) -> None:
-        self._stream, self._advance = stream, advance
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        self._advance(len(data))
-        return len(data)
-
-
-def _unzipped(raw: _Counted, name: str, warn: Warn) -> Iterator[bytes]:
-    buffered = io.BufferedReader(raw, _CHUNK_BYTES)
-    source = gzip.GzipFile(fileobj=buffered) if buffered.peek(2)[:2] == b"\x1f\x8b" else buffered
-    try:
-        while chunk := source.read1(_CHUNK_BYTES):
-            yield chunk
-    except EOFError:
-        warn(f"{name}: the gzip data is cut off, so spans may be missing")
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise TraceError(f"{name}: damaged gzip data: {error}") from None

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.readers import spans
 from otel_gpu._analysis.readers.skipped import UNKNOWN, Skipped
@@ -16,7 +14,8 @@ _RESOURCES = ("resourceSpans", "resource_spans", "batches")  # the last is Tempo
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
 _WRAPPERS = ("result", "data", "trace")  # of Jaeger's v3 API, of its UI, and of Tempo's v2 API
 _OTHER_SIGNAL = re.compile("resource_?(metrics|logs|profiles)", re.IGNORECASE)
-_decode = msgspec.json.Decoder(float_hook=float).decode  # without the hook, 1e999 would cost its line
+_ZIPKIN = "Zipkin's JSON, which is not read; a Collector's zipkin receiver and file exporter convert it"
+_KINETO = "a trace of PyTorch's profiler (Kineto) or of Chrome, which is not read; ui.perfetto.dev opens it"
 
 # Where reading goes on after damage: a brace that starts a line, a known document, or a span as the console
 # exporter prints it. JSON escapes quotes and line breaks, so no string can hold these.
@@ -47,6 +46,10 @@ def spans_in(raw: Any, skipped: Skipped) -> Iterator[Span | None]:
     elif raw:  # protobuf prints a request with no spans as {}
         signals = (found[1].lower() for found in map(_OTHER_SIGNAL.fullmatch, raw) if found)
         skipped.records[next(signals, UNKNOWN)] += 1
+        if {"traceId", "id", "timestamp"} <= raw.keys():
+            skipped.format = _ZIPKIN
+        elif "traceEvents" in raw or {"ph", "pid"} <= raw.keys():
+            skipped.format = _KINETO
 
 
 def _otlp_spans(resource: dict[str, Any], skipped: Skipped) -> Iterator[Span | None]:
@@ -57,8 +60,7 @@ def _otlp_spans(resource: dict[str, Any], skipped: Skipped) -> Iterator[Span | N
         )
         scope = spans.scope_of(named if isinstance(named, dict) else {})
         for raw in _list(group.get("spans")):
-            span = _decode(raw) if type(raw) is msgspec.Raw else raw
-            yield skipped.unless_odd(spans.from_otlp, span, process, scope)
+            yield skipped.unless_odd(spans.from_otlp, raw, process, scope)
 
 
 def _has_list_of(raw: dict[str, Any], key: str, *fields: str) -> bool:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from msgspec import Raw
+
 from otel_gpu._util.text import counted
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ class Skipped:
     def __init__(self) -> None:
         self.line = 1  # where the document that is being read starts
         self.records: Counter[str] = Counter()  # those that are not traces, by what they are
+        self.format = ""  # what the file is instead, if that is known
         self._damaged = self._last_damaged_line = self._text_lines = self._odd = 0
         self._first_damage = self._first_text = self._first_oddity = ""
 
@@ -41,7 +44,8 @@ class Skipped:
         except (ValueError, ArithmeticError) as error:
             cause = str(error)
         self._odd += 1
-        self._first_oddity = self._first_oddity or f"line {self.line}: {cause} in {arguments[0]!r:.120}"
+        record = bytes(arguments[0]).decode(errors="replace") if type(arguments[0]) is Raw else arguments[0]
+        self._first_oddity = self._first_oddity or f"line {self.line}: {cause} in {record!s:.120}"
         return None
 
     @property

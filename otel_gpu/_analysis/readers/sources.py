@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from otel_gpu._analysis.model import Span, TraceError
-from otel_gpu._analysis.phrases import listed
+from otel_gpu._analysis.phrases import listed, moment
 from otel_gpu._analysis.readers import dumps
 from otel_gpu._analysis.readers.faults import read_fault
 from otel_gpu._analysis.readers.files import Warn, files_in, read_stream
@@ -25,7 +26,7 @@ _STDIN = Path("-")
 class Query:
     sources: Sequence[str]
     service: str | None = None
-    since_s: float | None = None  # how far back to search a Jaeger
+    since_s: float | None = None  # how far back to read
     trace_id: str | None = None  # a whole id, which spares a Jaeger the search
 
     def __str__(self) -> str:
@@ -38,12 +39,16 @@ def read(query: Query, warn: Warn, dumped: list[dumps.Dump] | None = None) -> It
     seen: set[int] = set()
     services: set[str] = set()
     useful: set[str] = set()
-    others = backwards = 0
+    others = backwards = latest = 0
+    since = time.time_ns() - query.since_s * 1e9 if query.since_s else 0
     for source, service, spans in _streams(query, warn):
         if isinstance(spans, Path) and dumped is not None:
             dumped.append(dump := dumps.read(spans, warn))
             useful |= {source} if dump.written else set()
         for span in () if isinstance(spans, Path) else spans:
+            if since and span.end < since and not is_url(source):  # Jaeger gives whole traces
+                latest = max(latest, span.end)
+                continue
             if span.ours:
                 services.add(span.process.service)
                 if service and span.process.service != service:
@@ -64,6 +69,10 @@ def read(query: Query, warn: Warn, dumped: list[dumps.Dump] | None = None) -> It
     if backwards:
         warn(f"{query}: skipped {counted(backwards, 'span')} with an end before the start")
     if not useful:
+        if latest:
+            raise TraceError(
+                f"{query}: no spans as recent as --since; the last ended at {moment(latest / 1e6)}"
+            )
         if services and others:
             raise TraceError(f"{query}: no spans of that service, only of {', '.join(sorted(services))}")
         only = f" of otel_gpu, only {others:,} of other programs" if others else ""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import base64
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta, timezone
 from decimal import Context, Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
 
 from otel_gpu._analysis.model import Process, Span, amount
 from otel_gpu._analysis.readers.roles import inferred_role
@@ -43,20 +46,118 @@ def scope_of(raw: dict[str, Any]) -> Scope:
     return Scope(True, release is not None and (int(release[1]), int(release[2])) >= (0, 2))
 
 
+class _Message(msgspec.Struct, rename="camel", gc=False, forbid_unknown_fields=True):
+    """Part of OTLP, as we and the Collector spell it. Any other spelling fails, and is then respelled."""
+
+
+class _Array(_Message):
+    values: Sequence[_Value] = ()
+
+
+class _Pairs(_Message):
+    values: Sequence[_Pair] = ()
+
+
+class _Value(_Message):
+    string_value: str | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bool_value: bool | None = None
+    bytes_value: str | None = None
+    array_value: _Array | None = None
+    kvlist_value: _Pairs | None = None
+
+    def plain(self) -> Any:
+        if self.array_value:
+            return [item.plain() for item in self.array_value.values]
+        if self.kvlist_value:
+            return _attributes(self.kvlist_value.values)
+        return next((one for one in msgspec.structs.astuple(self) if one is not None), None)
+
+
+class _Pair(_Message):
+    key: str = ""
+    value: _Value = msgspec.field(default_factory=_Value)
+
+
+class _Part(msgspec.Struct, gc=False):
+    """An event, a status or a resource."""
+
+    name: str = ""
+    attributes: Sequence[_Pair] = ()
+    code: int | str = 0
+    message: str = ""
+
+
+class _Span(_Message):
+    trace_id: str
+    span_id: str
+    start_time_unix_nano: int
+    end_time_unix_nano: int
+    parent_span_id: str = ""
+    name: str = ""
+    kind: int | str = 0
+    attributes: Sequence[_Pair] = ()
+    events: Sequence[_Part] = ()
+    links: Sequence[Any] = ()
+    status: _Part | None = None
+    trace_state: Any = None
+    flags: Any = None
+    dropped_attributes_count: Any = None
+    dropped_events_count: Any = None
+    dropped_links_count: Any = None
+
+
+_FIELDS = {name for one in (_Span, _Part, _Pair, _Pairs, _Value) for name in one.__struct_encode_fields__}
+_decode_span = msgspec.json.Decoder(_Span, strict=False).decode
+_decode = msgspec.json.Decoder(float_hook=float).decode  # without the hook, 1e999 would cost its span
+
+
+def _respelled(raw: Any, field: str = "") -> Any:
+    """From any spelling that protobuf's JSON mapping allows."""
+    if field.endswith("UnixNano") or field == "intValue":
+        return _integer(raw, "attribute" if field == "intValue" else "time")
+    if isinstance(raw, list):
+        return [_respelled(item) for item in raw]
+    if isinstance(raw, dict):
+        pairs = ((_camel(key), value) for key, value in raw.items() if value is not None)
+        return {key: _respelled(value, key) for key, value in pairs if key in _FIELDS}
+    return raw
+
+
+@functools.lru_cache(maxsize=256)
+def _camel(key: str) -> str:
+    return re.sub("_([a-z])", lambda found: found[1].upper(), key)
+
+
 def from_otlp(raw: Any, process: Process, scope: Scope) -> Span:
-    """Takes every spelling of protobuf's JSON mapping, besides OTLP's own."""
-    get = raw.get
-    trace_id = _otlp_id(get("trace_id") or raw["traceId"], 32)
-    parent = get("parentSpanId") or get("parent_span_id")
-    ids = trace_id, _otlp_id(get("span_id") or raw["spanId"], 16), _otlp_id(parent, 16) if parent else 0
-    start = _integer(get("start_time_unix_nano") or raw["startTimeUnixNano"])
-    times = start, _integer(get("end_time_unix_nano") or raw["endTimeUnixNano"])
-    status = get("status") or {}
-    error = (status.get("message") or "") if status.get("code") in _ERROR_CODES else None
-    events = [(one.get("name"), _otlp_attributes(one)) for one in raw["events"]] if get("events") else ()
-    name, attributes = get("name") or "", _otlp_attributes(raw)
-    span = _span(ids, name, times, get("kind"), error, attributes, events, process, scope)
-    return _linked(span, raw["links"]) if get("links") else span
+    """`raw` is decoded JSON, or a `msgspec.Raw`."""
+    try:
+        one = _decode_span(raw) if type(raw) is msgspec.Raw else msgspec.convert(raw, _Span, strict=False)
+    except msgspec.ValidationError:
+        raw = _respelled(_decode(raw) if type(raw) is msgspec.Raw else raw)
+        one = msgspec.convert(raw, _Span, strict=False)
+    parent = _known_id(one.parent_span_id, 16) if one.parent_span_id else 0
+    ids = _known_id(one.trace_id, 32), _otlp_id(one.span_id, 16), parent
+    times = one.start_time_unix_nano, one.end_time_unix_nano
+    error = one.status.message if one.status and one.status.code in _ERROR_CODES else None
+    events = [(event.name, _attributes(event.attributes)) for event in one.events] if one.events else ()
+    span = _span(ids, one.name, times, one.kind, error, _attributes(one.attributes), events, process, scope)
+    return _linked(span, one.links) if one.links else span
+
+
+def otlp_process(raw: Any) -> Process:
+    return _process(_attributes(msgspec.convert(_respelled(raw or {}), _Part, strict=False).attributes))
+
+
+def _attributes(pairs: Iterable[_Pair]) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    for pair in pairs:
+        value = pair.value  # the usual kinds cost no call, since a large run has ten million attributes
+        plain: Any = value.string_value or value.double_value or value.bool_value or value.int_value
+        if plain is not None or (plain := value.plain()) is not None:
+            attributes[pair.key] = plain
+    return attributes
 
 
 def _linked(span: Span, links: Iterable[Any]) -> Span:
@@ -67,42 +168,6 @@ def _linked(span: Span, links: Iterable[Any]) -> Span:
         if ids.get("traceid") and ids.get("spanid"):
             found.append((f"{_otlp_id(ids['traceid'], 32):032x}", _otlp_id(ids["spanid"], 16)))
     return span._replace(links=tuple(found))
-
-
-def otlp_process(raw: Any) -> Process:
-    return _process(_otlp_attributes(raw or {}))
-
-
-def _otlp_attributes(owner: Any, field: str = "attributes") -> dict[str, Any]:
-    attributes: dict[str, Any] = {}
-    for pair in owner.get(field) or ():
-        try:  # The usual spellings cost no call, since a large run has ten million attributes.
-            value = pair["value"]
-            if "intValue" in value:
-                attributes[pair["key"]] = int(value["intValue"])
-                continue
-            if (plain := value.get("stringValue")) or type(plain := value.get("doubleValue")) is float:
-                attributes[pair["key"]] = plain
-                continue
-        except (KeyError, TypeError, ValueError):
-            pass
-        for kind, spelled in (pair.get("value") or {}).items():
-            if spelled is not None:
-                attributes[pair.get("key") or ""] = _otlp_value(kind, spelled)
-    return attributes
-
-
-def _otlp_value(kind: str, value: Any) -> Any:
-    match value is not None and kind.removesuffix("Value").removesuffix("_value"):
-        case "int":
-            return _integer(value, "attribute")
-        case "double":
-            return float(value)
-        case "array":
-            return [_otlp_value(*entry) for item in value.get("values") or () for entry in item.items()]
-        case "kvlist":
-            return _otlp_attributes(value, "values")
-    return value
 
 
 def from_jaeger(raw: Any, processes: dict[str, Process]) -> Span:
@@ -212,6 +277,9 @@ def _otlp_id(text: str, digits: int) -> int:
     if len(text) != digits and len(text.rstrip("=")) == (2 * digits + 2) // 3:
         text = base64.urlsafe_b64decode(text + "==").hex()
     return _hex_id(text, digits)
+
+
+_known_id = functools.lru_cache(maxsize=256)(_otlp_id)
 
 
 def _hex_id(text: str, digits: int) -> int:

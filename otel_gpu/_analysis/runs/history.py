@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 
+from otel_gpu._analysis.model import TraceError
 from otel_gpu._analysis.results import Section, Table, Text
 from otel_gpu._analysis.runs.attempts import Attempt
 from otel_gpu._analysis.runs.lives import Fate, Life
@@ -75,6 +76,28 @@ def runs_of(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
         run.append(attempt)
         latest |= dict.fromkeys(keys, run)
     return sorted(runs, key=lambda run: run[-1].start)[::-1]
+
+
+def last_steps(run: Sequence[Attempt], count: int | None) -> dict[tuple[str, ...], int]:
+    """For each process, from when on its spans are those of the run's last steps, or with no count, of the run.
+
+    Processes go without their version, which a fault file lacks.
+    """
+    since: dict[Life, int] = {}
+    if count and not any(life.step_spans for attempt in run for life in attempt.members):
+        raise TraceError("--last counts training steps, and this run has none; use --since")
+    for attempt in reversed(run):
+        lives = attempt.members + attempt.launchers + attempt.helpers
+        steps = max(attempt.members, key=lambda life: len(life.step_spans)).step_spans
+        since |= dict.fromkeys(lives, -1)
+        if count is not None and steps:
+            first = steps[-1].number - count + 1
+            for life in lives:  # one that stopped earlier keeps its last step, which says where
+                before = [step.end for step in life.step_spans if step.number < first]
+                since[life] = max(before[: len(life.step_spans) - 1], default=-1)
+            if (count := steps[0].number - first) <= 0:
+                break
+    return {process[:4]: start for life, start in since.items() for process in life.aliases}
 
 
 def overview(run: Sequence[Attempt]) -> Overview:

@@ -6,11 +6,12 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 from itertools import combinations, starmap
 from typing import NamedTuple
 
 from otel_gpu._analysis import phrases, stacks
-from otel_gpu._analysis.model import Process, Span
+from otel_gpu._analysis.model import Process, Span, amount
 from otel_gpu._analysis.results import Finding
 from otel_gpu._analysis.runs.last_seen import STANDSTILL_MS, LastSeen
 from otel_gpu._model import names
@@ -38,25 +39,30 @@ class _Call(NamedTuple):
         )
 
 
+@lru_cache(maxsize=1024)
+def _call(operation: str, payload: float | None, dtype: str) -> _Call | None:
+    if not (family := _FAMILY.match(operation)):
+        return None
+    # Each rank may give all_to_all another amount.
+    return _Call(family[1], None if payload is None or family[1] == "all_to_all" else int(payload), dtype)
+
+
 class Mismatches:
     def __init__(self) -> None:
         self._calls: dict[_Call, int] = {}
         # By process and group: a collective's number and the position of its call, alternating.
-        self._seen: dict[tuple[int | None, Process], dict[tuple[str, str], array[int]]] = defaultdict(dict)
+        self._seen: dict[tuple[int | None, Process], dict[tuple[str, str], array[int]]] = defaultdict(
+            lambda: defaultdict(partial(array, "q"))
+        )
 
     def add(self, span: Span) -> None:
         get = span.attributes.get
-        if (
-            (number := span.amount(names.SEQUENCE))
-            and not get(names.FOLDED)
-            and (family := _FAMILY.match(str(get(names.OPERATION))))
-        ):
-            # Each rank may give all_to_all another amount.
-            payload = None if family[1] == "all_to_all" else span.amount(names.PAYLOAD_BYTES)
-            call = _Call(family[1], None if payload is None else int(payload), str(get(names.DTYPE, "")))
-            group = str(get(names.GROUP, "")), str(get(names.GROUP_RANKS, ""))
-            pairs = self._seen[span.rank, span.process].setdefault(group, array("q"))
-            pairs.extend((int(number), self._calls.setdefault(call, len(self._calls))))
+        if (number := amount(get(names.SEQUENCE))) and not get(names.FOLDED):
+            payload = amount(get(names.PAYLOAD_BYTES))
+            if call := _call(str(get(names.OPERATION)), payload, str(get(names.DTYPE, ""))):
+                groups = self._seen[span.rank, span.process]
+                pairs = groups[str(get(names.GROUP, "")), str(get(names.GROUP_RANKS, ""))]
+                pairs.extend((int(number), self._calls.setdefault(call, len(self._calls))))
 
     def find(self, ranks: Mapping[int, LastSeen]) -> Finding | None:
         groups: dict[tuple[str, str], dict[int, array[int]]] = defaultdict(dict)
