@@ -1,21 +1,23 @@
-"""The telling part of each of several traces, in bounded memory however large they are."""
+"""The telling part of each of several traces. A span that is not drawn is kept as a few numbers."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from otel_gpu._analysis import stacks
 from otel_gpu._analysis.model import Span
+from otel_gpu._analysis.phrases import cut
 from otel_gpu._analysis.summary import module_class
-from otel_gpu._analysis.trace import Node, tree
+from otel_gpu._analysis.trace import Interval, Node, gpu_interval, tree
 from otel_gpu._model import names
 
 _SAMPLED_PER_ROW = 3
-_TEXT_CHARACTERS = 500
+_TEXT_CHARACTERS = 600
 _STACK_CHARACTERS = 12_000
 
 
@@ -33,6 +35,8 @@ class Excerpt(NamedTuple):
     nodes: list[Node]  # empty if the trace is not in the input
     marked: Span | None
     total: int  # of spans in the whole trace
+    #: By a node's position: when its children that are not drawn ran, on the host or the GPU. Roots are under -1.
+    left_out: dict[int, list[Interval]]
 
 
 def gather(
@@ -42,6 +46,7 @@ def gather(
     wanted = {(focus.trace_id, rank) for focus in foci for rank in (None, *focus.ranks)}
     named = {(focus.trace_id, focus.name) for focus in foci}
     samples: dict[tuple[str, int | None], list[tuple[bool, float, int, Span]]] = defaultdict(list)
+    outlines: dict[tuple[str, int | None], array[int]] = defaultdict(lambda: array("Q"))  # ids and times
     slowest: dict[tuple[str, int | None, str], Span] = {}
     totals: Counter[str] = Counter()
     first_ranks: dict[str, int] = {}  # for a trace that is on none of the ranks that were expected
@@ -49,8 +54,10 @@ def gather(
     def slim(span: Span) -> Span:
         kept = {key: _short(span.attributes[key]) for key in span.attributes.keys() & attributes}
         if span.role in stacks.ROLES:
-            kept[names.STACKTRACE] = stacks.of(span)[-_STACK_CHARACTERS:]
-        return span._replace(attributes=kept, events=(), links=(), message=span.message[:_TEXT_CHARACTERS])
+            kept[names.STACKTRACE] = cut(stacks.of(span), _STACK_CHARACTERS)
+        return span._replace(
+            attributes=kept, events=(), links=(), message=cut(span.message, _TEXT_CHARACTERS)
+        )
 
     for number, span in enumerate(spans):
         totals[span.trace_id] += not span.is_timeline
@@ -60,6 +67,9 @@ def gather(
             wanted.add(key)
         if key not in wanted:
             continue
+        if not span.is_timeline and span.role != names.PROCESS_ROLE:
+            end = min(2**63, max(span.end, *gpu_interval(span) or [0]))
+            outlines[key].extend((span.id, span.parent, span.start, end))
         for name in (span.name, f"{span.name} ({module_class(span)})"):
             if (span.trace_id, name) in named:
                 best = slowest.get((*key, name))
@@ -80,13 +90,14 @@ def gather(
         chosen = {_key(e[-1]): e[-1] for rank in ranks for e in samples.get((focus.trace_id, rank), ())}
         if marked:
             chosen[_key(marked)] = marked
-        nodes = pruned(tree(list(chosen.values())), rows, marked)
-        return Excerpt(focus.trace_id, nodes, marked, totals[focus.trace_id])
+        nodes = _pruned(tree(list(chosen.values())), rows, marked)
+        left_out = _left_out(nodes, [outlines[focus.trace_id, rank] for rank in set(ranks)])
+        return Excerpt(focus.trace_id, nodes, marked, totals[focus.trace_id], left_out)
 
     return list(map(excerpt, foci))
 
 
-def pruned(nodes: list[Node], rows: int, marked: Span | None = None) -> list[Node]:
+def _pruned(nodes: list[Node], rows: int, marked: Span | None) -> list[Node]:
     """At most `rows` nodes: a marked one, what went wrong and the longest, each with its ancestors."""
     parents: list[int | None] = []
     path: list[int] = []
@@ -101,14 +112,28 @@ def pruned(nodes: list[Node], rows: int, marked: Span | None = None) -> list[Nod
 
     order = sorted(range(len(nodes)), key=priority, reverse=True)
     # A marked span's many children must leave room for its surroundings.
-    crowd = [position for position in order if priority(position)[1]][rows // 2 :]
+    crowd = [position for position in order if priority(position)[1]][rows // 4 :]
+    order.sort(key=set(crowd).__contains__)
+    # The ranks take turns, or one with many long spans would make the others look idle.
+    turns: dict[int | None, itertools.count[int]] = defaultdict(itertools.count)
     kept: set[int] = set()
-    for first in sorted(order, key=set(crowd).__contains__):
+    for first in sorted(order, key=lambda position: next(turns[nodes[position].span.rank])):
         at: int | None = first
         while at is not None and at not in kept and len(kept) < rows:
             kept.add(at)
             at = parents[at]
     return [nodes[position] for position in sorted(kept)]
+
+
+def _left_out(nodes: list[Node], outlines: list[array[int]]) -> dict[int, list[Interval]]:
+    places = {node.span.id: position for position, node in enumerate(nodes)}
+    ids = {own for outline in outlines for own in outline[::4]}
+    found = defaultdict(list)
+    for outline in outlines:
+        for own, parent, start, end in zip(*[iter(outline)] * 4, strict=True):
+            if own not in places and (parent in places or parent not in ids):
+                found[places.get(parent, -1)].append((start, end))
+    return dict(found)
 
 
 def _weight(span: Span) -> tuple[bool, float]:
@@ -122,4 +147,4 @@ def _key(span: Span) -> tuple[int, int | None, int]:
 
 
 def _short(value: object) -> object:
-    return value if isinstance(value, int | float) else str(value)[:_TEXT_CHARACTERS]
+    return value if isinstance(value, int | float) else cut(str(value), _TEXT_CHARACTERS)

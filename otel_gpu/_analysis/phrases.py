@@ -34,7 +34,8 @@ def moment(ms: float) -> str:
 
 
 def cut(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+    """In the middle, since names and messages differ at their ends too."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[length // 2 + 1 - length :]}"
 
 
 def percent(share: float) -> str:

@@ -18,6 +18,7 @@ from otel_gpu._analysis.findings import (
     budget,
     dumped,
     endings,
+    failures,
     hardware,
     leaks,
     nonfinite,
@@ -45,6 +46,7 @@ from otel_gpu._util.text import counted
 
 #: In the order in which they finish, which is also that of their sections.
 ANALYSES: tuple[type[Analysis], ...] = (
+    failures.Failures,
     budget.WallTime,
     stragglers.Stragglers,
     endings.Endings,
@@ -115,6 +117,10 @@ class Report:
     def opening(self) -> list[str]:
         """A service's main figures."""
         return [one.sentence for one in cast(list[Traffic], self.json.get("requests") or [])[:3]]
+
+    @property
+    def failures(self) -> list[failures.Failure]:
+        return cast(list[failures.Failure], self.json.get("failures") or [])
 
     def against(self, earlier: Report, limit: float | None) -> Report:
         comparison = baseline.compare(earlier.figures, self.figures, limit)

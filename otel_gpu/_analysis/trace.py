@@ -49,7 +49,7 @@ def tree(spans: list[Span]) -> list[Node]:
         stack = [(span, 0, True) for span in reversed(roots)]
         while stack:
             span, depth, is_last = stack.pop()
-            yield Node(span, depth, is_last, _gpu_interval(span, timelines.get(span.id)))
+            yield Node(span, depth, is_last, gpu_interval(span, timelines.get(span.id)))
             below = children.pop(span.id, [])
             stack += [(child, depth + 1, child is below[-1]) for child in reversed(below)]
 
@@ -83,7 +83,7 @@ class Timeline:
         return host, gpu and (gpu[0] + shift, gpu[1] + shift)
 
 
-def _gpu_interval(span: Span, timeline: Span | None) -> Interval | None:
+def gpu_interval(span: Span, timeline: Span | None = None) -> Interval | None:
     if span.is_timeline:
         timeline = span
     if timeline:

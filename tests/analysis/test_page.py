@@ -1,14 +1,18 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 import math
+import re
 import sys
 
 import pytest
+from PIL import Image
 
 from otel_gpu._analysis import report
 from otel_gpu._analysis.readers.sources import Query
 from otel_gpu._analysis.renderers import page as renderer
+from otel_gpu._analysis.renderers import terminal
 from otel_gpu._analysis.results import (
     Curve,
     Curves,
@@ -22,6 +26,7 @@ from otel_gpu._analysis.results import (
 )
 from otel_gpu._analysis.spool import Spool
 from tests.analysis.samples import MIB, cli, ended, lines, request, span, write
+from tests.analysis.serving import generation, served
 from tests.analysis.training import job, slow
 
 WIDE, NARROW = {"width": 1100, "height": 800}, {"width": 390, "height": 800}
@@ -185,18 +190,110 @@ def test_only_the_culprits_work_is_hot_and_the_others_wait(opened, ranks, stragg
         ".heat .cell",
         """cells => cells.map(cell => {
             const style = getComputedStyle(cell);
-            return {title: cell.title, width: cell.offsetWidth, marked: style.borderLeftWidth != "0px",
+            return {title: cell.title, width: cell.offsetWidth,
                     hot: !style.backgroundColor.endsWith(", 0)"), hatched: /, 0\\.[1-9]/.test(style.backgroundImage)};
         })""",
     )
     culprit = f"rank {straggler}: "
     assert [cell["title"] for cell in cells if cell["hot"]] == [culprit + "203 ms"]
-    assert all(cell["marked"] == cell["title"].startswith(culprit) for cell in cells)
     waiting = [cell for cell in cells if cell["hatched"]]
-    assert len(waiting) == min(ranks, 64) - 1 and not any(cell["marked"] for cell in waiting)
+    assert len(waiting) == min(ranks, 64) - 1 and not any(culprit in cell["title"] for cell in waiting)
+    mark, hot = (
+        page.locator(one).first.bounding_box()
+        for one in (".heat .heading :text('▼')", f".cell[title^='{culprit}']")
+    )
+    assert hot["x"] < mark["x"] + mark["width"] / 2 < hot["x"] + hot["width"]
     assert page.inner_text(".heat .heading .culprit").endswith(str(straggler))
     assert min(cell["width"] for cell in cells) >= 8
     assert page.evaluate("document.documentElement.scrollWidth") == 1100
+
+
+def test_many_culprits_hide_no_colour_and_a_phone_can_read_the_values(drawn):
+    slow_half = RankTimes("backward", False, {rank: 100 + 60 * (rank >= 32) for rank in range(64)})
+    block = RankMap([slow_half, RankTimes("load", False, dict.fromkeys(range(64), 5))], range(32, 64))
+    page = drawn(block)
+    page.set_viewport_size(NARROW)
+
+    def redness(row):
+        """Of each cell's middle, as it is painted."""
+        picture = Image.open(io.BytesIO(page.locator(".heat summary .cells").nth(row).screenshot())).convert(
+            "RGB"
+        )
+        pixels = (picture.getpixel(((at + 0.5) * picture.width / 64, picture.height / 2)) for at in range(64))
+        return [red - blue > 30 for red, _, blue in pixels]
+
+    assert (redness(0), redness(1)) == ([False] * 32 + [True] * 32, [False] * 64)
+    assert "median 130 ms" in page.inner_text(".heat summary")
+    assert "130 ms" in list(terminal._block(block))[1]
+    page.click(".heat summary")
+    assert page.get_by_text("rank 63: 160 ms").is_visible()
+    labels = [one.bounding_box() for one in page.locator(".heading:not(.marks) b").all()]
+    assert all(a["x"] + a["width"] < b["x"] for a, b in itertools.pairwise(labels))
+
+
+def test_one_failure_has_its_message_and_trace_and_the_page_is_not_green(opened):
+    status, more = {"code": 2, "message": "no such adapter"}, {"error.type": "KeyError"}
+    failed = span("request", 0, 1, status=status, more=more)
+    calls = [failed, span("lookup", parent=failed, status=status, more=more), ended()]
+    page = opened([request(calls + [span("request", 100 * n, 20) for n in range(1, 30)])])
+    assert page.inner_text("#failures summary").startswith(
+        "1 call of lookup failed: KeyError: no such adapter"
+    )
+    assert page.locator("#failures summary").count() == 1 and page.is_visible(".finding.none.unknown")
+    page.click("#failures summary")
+    assert page.inner_text("#failures code") == failed["traceId"]
+
+
+def test_a_failed_gate_leads_the_page(opened, tmp_path):
+    baseline = write(tmp_path / "old.jsonl", request([span("a", 0, 10), ended()]))
+    page = opened([request([span("a", 0, 30), ended()])], "--baseline", baseline, "--max-regression", 10)
+    assert page.inner_text("#gate.failed") == "The gate: 1 regression past 10%."
+    assert page.inner_text("#findings").startswith("a is worse than in the baseline")
+
+
+def test_a_waterfall_shares_its_rows_among_the_ranks_and_shows_what_it_leaves_out(drawn):
+    root = span("step", 0, 1000, rank=0)
+    spans = [root, other := span("step", 0, 1000, parent=root, rank=1)]
+    spans += [span("layer", 10 * n, 10, parent=root, rank=0) for n in range(100)]
+    spans += [span("small", 2 * n, 2, parent=other, rank=1) for n in range(500)]
+    page = drawn(spans=spans, findings=[Finding("straggler", "Late.", "Look.", root["traceId"], [0], "step")])
+    page.click("#findings summary")
+    counts = [page.locator("#findings .span", has_text=name).count() for name in ("layer", "small")]
+    assert counts == [29, 29]
+    rows = page.locator("#findings .left-out")
+    assert rows.all_inner_texts() == ["71 spans not drawn", "471 spans not drawn"]
+    bar, track = (rows.last.locator(part).bounding_box() for part in ("i", ".track"))
+    assert bar["width"] / track["width"] == pytest.approx(471 / 500, abs=0.01)
+
+
+@pytest.mark.parametrize("size", [WIDE, NARROW])
+def test_long_names_stay_apart_and_a_message_that_is_cut_says_so(opened, size):
+    names = [f"forward {'model.language_model.' * 4}layers.{n}.self_attn" for n in (11, 12)]
+    root = span(names[0], 0, 9, peak=MIB, status={"code": 2, "message": f"begin {'x' * 5000} end"})
+    page = opened([request([root, span(names[1], 1, 5, parent=root, peak=MIB)])])
+    page.set_viewport_size(size)
+    page.eval_on_selector_all("details", "all => all.forEach(one => one.open = true)")
+    shown = page.eval_on_selector_all(
+        ".name, .span > :first-child",
+        "all => all.map(one => [one.innerText, one.scrollWidth > one.clientWidth])",
+    )
+    assert {text.removesuffix(" [error]") for text, _ in shown} == {*names, "span"}
+    assert not any(is_clipped for _, is_clipped in shown)
+    for place in (".error", "#failures summary"):
+        assert re.search("begin x+…x+ end", page.inner_text(place))
+
+
+def test_a_services_page_opens_with_its_traffic_and_draws_it_over_time(opened):
+    page = opened(
+        [request(served(generation, workers=64, fails=lambda n, rng: n == 9 and ("KeyError", "a")))]
+    )
+    assert page.inner_text(".opening").startswith("request: 300 calls")
+    titles = [
+        title.removeprefix("request: ") for title in page.locator("#requests figcaption b").all_inner_texts()
+    ]
+    spreads = [f"{name} {part}" for name in ("latency", "first token") for part in ("p50", "p95")]
+    assert titles == ["requests a second", "errors a second", *spreads, "tokens a second"]
+    assert page.inner_text("#requests .steps").startswith("22:13:20 UTC")
 
 
 def test_a_rank_that_any_finding_names_is_marked(drawn):

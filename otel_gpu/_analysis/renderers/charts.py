@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
-from statistics import median_low
+from itertools import groupby, pairwise
+from statistics import median
 from typing import NamedTuple
 
 from otel_gpu._analysis.phrases import moment
@@ -94,7 +94,7 @@ class HeatMap:
             )
 
     def usual(self, row: RankTimes) -> float:
-        return median_low(row.ms.values())
+        return median(row.ms.values())
 
     def culprits_in(self, column: list[int]) -> list[int]:
         return [rank for rank in column if rank in self.culprits]
@@ -103,8 +103,10 @@ class HeatMap:
         """Whether a column is labelled. Among many, a culprit's label needs its neighbours' room."""
         if len(self.columns) <= 16:
             return True
-        nearby = self.columns[max(0, position - 4) : position + 5]
-        return position % 8 == 0 and not any(map(self.culprits_in, nearby))
+        named = [at for at, column in enumerate(self.columns) if self.culprits_in(column)]
+        if all(after - before > 4 for before, after in pairwise(named)):
+            return position in named or (position % 8 == 0 and all(abs(position - at) > 4 for at in named))
+        return position % 8 == 0
 
     def cells(self, row: RankTimes) -> Iterator[Cell | None]:
         """A column of several ranks shows its culprit, or else its longest: a mean would hide either."""

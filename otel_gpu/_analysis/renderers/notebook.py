@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from otel_gpu._analysis import excerpts, trace
+from otel_gpu._analysis import excerpts
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.readers.spans import from_sdk
-from otel_gpu._analysis.renderers import markup
+from otel_gpu._analysis.renderers import labels, markup
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
@@ -28,8 +29,9 @@ def render(captured: Iterable[ReadableSpan]) -> str:
         return any(span.failed for span in spans), max(span.longest_ms for span in spans)
 
     chosen = sorted(traces.values(), key=weight, reverse=True)[:_TRACES]
-    shown = [
-        excerpts.Excerpt(nodes[0].span.trace_id, excerpts.pruned(nodes, _ROWS), None, len(nodes))
-        for nodes in sorted(map(trace.tree, chosen), key=lambda nodes: nodes[0].span.start)
+    foci = [
+        excerpts.Focus(spans[0].trace_id, ranks=sorted({one.rank for one in spans if one.rank is not None}))
+        for spans in sorted(chosen, key=lambda spans: min(span.start for span in spans))
     ]
+    shown = excerpts.gather(chain.from_iterable(chosen), foci, _ROWS, labels.ATTRIBUTES)
     return markup.render("notebook.html", excerpts=shown, traces=len(traces))

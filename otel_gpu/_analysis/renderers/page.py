@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from otel_gpu._analysis import excerpts, links
+from otel_gpu._analysis.baseline import outcome
 from otel_gpu._analysis.excerpts import Excerpt, Focus
 from otel_gpu._analysis.renderers import charts, labels, markup
 from otel_gpu._analysis.report import Report, Row
@@ -24,8 +25,11 @@ def render(
 ) -> str:
     """`spool` holds the run's spans, and `jaeger` is the address of a UI that has them too."""
     findings, rows, ranks = report.findings[:_FINDINGS], report.spans[:_ROWS], report.ranks
-    foci = [_finding_focus(finding, ranks) for finding in findings] + [_slowest_focus(row) for row in rows]
-    found = _excerpts(spool, foci)
+    failures = report.failures[:_FINDINGS]
+    foci = [_finding_focus(finding, ranks) for finding in findings]
+    foci += [Focus(one.trace_id, one.span, one.ranks[:_RANKS] if one.ranks else ()) for one in failures]
+    found = iter(_excerpts(spool, foci + [_slowest_focus(row) for row in rows]))
+    gated = report.comparison and report.comparison.max_regression is not None
     times = [one for row in rows for one in (row.host_ms, row.gpu_ms) if one]
     peaks = sorted((row for row in report.spans if row.peak_bytes), key=lambda row: -(row.peak_bytes or 0))
     return markup.render(
@@ -34,8 +38,10 @@ def render(
         report=report,
         baseline=baseline,
         jaeger=jaeger,
+        gate=outcome(report.comparison) if report.comparison and gated else None,
         findings=list(zip(findings, found, strict=False)),
-        calls=list(zip(rows, found[len(findings) :], strict=True)),
+        failures=list(zip(failures, found, strict=False)),
+        calls=list(zip(rows, found, strict=True)),
         axis=charts.TimeAxis([ms for one in times for ms in (one.p50, one.max)]),
         peaks=peaks[:_PEAKS],
         most_rows=_ROWS,

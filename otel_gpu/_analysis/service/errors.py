@@ -38,7 +38,7 @@ def findings(account: Account) -> Iterator[Finding]:
             f"{len(failed):,} of {len(starts):,} calls of {name} failed ({len(failed) / len(starts):.1%})"
         )
         summary += f", in {key[0]}" * (key[0] != name) + ", though their requests went on" * caught
-        summary += f": {phrases.cut(example.error.partition(chr(10))[0], _MESSAGE_CHARACTERS).rstrip('.')}."
+        summary += f": {phrases.cut(' '.join(example.error.split()), _MESSAGE_CHARACTERS).rstrip('.')}."
         if first is None:
             summary += f" The first was at {since}."
         else:
