@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ from otel_gpu._analysis.phrases import listed
 from otel_gpu._analysis.readers import jaeger
 from otel_gpu._analysis.readers.sources import Query
 from otel_gpu._analysis.spool import Spool
+from otel_gpu._config import settings
 from otel_gpu._util.text import plain
 
 if TYPE_CHECKING:
@@ -30,20 +30,21 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="SOURCE",
         help="a trace folder, a JSON file, - for standard input, or Jaeger's URL "
-        "(default: OTEL_GPU_TRACE_DIR)",
+        "(default: OTEL_GPU_TRACE_DIR, else the folder of the spans that no Collector took)",
     )
     parser.add_argument("--service", metavar="NAME", help="read only this service; needed to search Jaeger")
     parser.add_argument(
-        "--since", metavar="AGE", type=_age, help="search Jaeger only this far back, such as 30m, 2h or 7d"
+        "--since", metavar="AGE", type=_age, help="read only this far back, such as 30m, 2h or 7d"
     )
 
 
 def query_from(args: argparse.Namespace) -> Query:
-    sources = args.sources or [os.environ.get("OTEL_GPU_TRACE_DIR", "").strip()]
+    kept = settings.default_trace_dir()
+    sources = args.sources or [settings.TRACE_DIR.text() or (str(kept) if kept.is_dir() else "")]
     if not all(sources):
-        raise TraceError("name a trace folder, a file or Jaeger's URL, or set OTEL_GPU_TRACE_DIR")
-    if args.since and not any("://" in source for source in sources):
-        raise TraceError("--since applies only to Jaeger's URL; files are read whole")
+        raise TraceError(
+            f"no spans are kept in {kept}: name a trace folder, a file or Jaeger's URL, or set OTEL_GPU_TRACE_DIR"
+        )
     return Query(sources, args.service, args.since)
 
 

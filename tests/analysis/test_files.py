@@ -13,7 +13,7 @@ import zipfile
 
 import pytest
 
-from otel_gpu._analysis.readers import files, packing, progress, sources
+from otel_gpu._analysis.readers import files, packing, progress
 from otel_gpu._cli import main
 from tests.analysis.samples import EPOCH_NS, MIB, cli, lines, report, request, rows, span, write
 
@@ -184,11 +184,9 @@ def test_bad_input_names_the_file_and_the_cause(cause, saved):
         assert cause in err
 
 
-def test_a_missing_source_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.delenv("OTEL_GPU_TRACE_DIR", raising=False)
+def test_a_missing_source_is_an_error(tmp_path):
     assert "absent: No such file or directory" in cli("report", tmp_path / "absent").err
     assert f"{tmp_path}: no *.jsonl or *.json file" in cli("report", tmp_path).err
-    assert "set OTEL_GPU_TRACE_DIR" in cli("show").err
 
 
 def test_the_default_source_is_the_whole_trace_folder(tmp_path, expected, monkeypatch):
@@ -211,9 +209,17 @@ def test_the_default_source_is_the_whole_trace_folder(tmp_path, expected, monkey
 def test_since_leaves_out_older_spans(tmp_path):
     now = (time.time_ns() - EPOCH_NS) // 10**6
     path = write(tmp_path / "a.jsonl", request([span("old", now - 7_200_000), span("new", now - 600_000)]))
-    assert [one.name for one in sources.read(sources.Query([str(path)], since_s=3600), print)] == ["new"]
-    with pytest.raises(files.TraceError, match="no spans as recent as --since; the last ended at"):
-        list(sources.read(sources.Query([str(path)], since_s=60), print))
+    assert list(rows(tmp_path, "--since", "1h")) == ["new"]
+    assert "1 span name, in the last 1:00:00" in cli("report", path, "--since", "1h").out
+    assert "no spans as recent as --since; the last ended at" in cli("show", path, "--since", "1m").err
+
+
+def test_with_nothing_set_the_source_is_the_folder_where_spans_are_kept(tmp_path, monkeypatch):
+    monkeypatch.delenv("OTEL_GPU_TRACE_DIR", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert "set OTEL_GPU_TRACE_DIR" in cli("show").err
+    write(tmp_path / "otel-gpu" / "traces" / "a.jsonl", request([span("kept")]))
+    assert list(rows()) == ["kept"]
 
 
 def test_seeded_ranks_that_drew_the_same_ids_are_not_taken_for_copies(tmp_path):

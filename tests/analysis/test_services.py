@@ -201,6 +201,15 @@ def test_a_tail_that_follows_the_size_is_said_with_its_rate(saved, work, rate):
     assert out.count("Among the largest") == 2
 
 
+def test_two_services_with_one_span_name_are_no_replicas_of_each_other(saved):
+    both = [request(served(lambda n, rng, ms=ms: ms, workers=9), service=f"s{ms}", pid=ms) for ms in (20, 80)]
+    result = report(saved(both))
+    assert (result["findings"], [one["name"] for one in result["requests"]]) == (
+        [],
+        ["request (s80)", "request (s20)"],
+    )
+
+
 def test_the_report_opens_with_the_traffic(saved):
     def work(n, rng):
         return 100, {"gen_ai.usage.output_tokens": 30, "generation.first_token_ms": 12.0}

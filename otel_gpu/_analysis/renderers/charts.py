@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from statistics import median
 from typing import NamedTuple
 
-from otel_gpu._analysis.phrases import moment
+from otel_gpu._analysis.phrases import moment, number
 from otel_gpu._analysis.results import Curve, Finding, RankMap, RankTimes
 from otel_gpu._analysis.service.traffic import OverTime
 from otel_gpu._util.text import duration, size
@@ -37,17 +37,14 @@ class Line:
     """A curve. Times and sizes start at zero, so that noise looks as small as it is."""
 
     def __init__(self, curve: Curve) -> None:
-        self.label = _UNITS[curve.unit]
         self._points, self._by_time = sorted(curve.points), isinstance(curve, OverTime)
+        self.label = number if self._by_time and curve.unit == "plain" else _UNITS[curve.unit]
         self.first, self.last = self._points[0][0], self._points[-1][0]
         finite = [point for point in self._points if math.isfinite(point[1])]
         self.highest = max(finite, key=lambda point: point[1], default=None)
         self.high = self.highest[1] if self.highest else 0
-        self.low = (
-            min((value for _, value in finite), default=0)
-            if curve.unit == "plain" and not self._by_time
-            else 0
-        )
+        from_zero = curve.unit != "plain" or self._by_time
+        self.low = 0 if from_zero else min((value for _, value in finite), default=0)
         self.not_finite = [step for step, value in self._points if not math.isfinite(value)]
 
     def place(self, at: int, short: bool = False) -> str:
@@ -78,7 +75,7 @@ class Cell(NamedTuple):
 
 
 class HeatMap:
-    """Work is coloured by how far it exceeds the usual rank's, and waiting by its length, on one scale."""
+    """Work is coloured by how far it exceeds the usual rank's, and waiting by its length."""
 
     def __init__(self, block: RankMap, findings: Sequence[Finding]) -> None:
         self.rows = sorted((row for row in block.rows if row.ms), key=lambda row: row.waiting)
@@ -87,11 +84,10 @@ class HeatMap:
         self.per_column = max(1, math.ceil(len(ranks) / _HEAT_COLUMNS))
         self.columns = [ranks[at : at + self.per_column] for at in range(0, len(ranks), self.per_column)]
         # When all ranks are alike, a share of the longest span sets the scale, and jitter stays pale.
-        self.full_scale = 1e-3
-        for row in self.rows:
-            self.full_scale = max(
-                self.full_scale, max(row.ms.values()) - self._zero(row), self.usual(row) / 4
-            )
+        least = max([1e-3, *(self.usual(row) / 4 for row in self.rows)])
+        excess = [(row.waiting, max(row.ms.values()) - self._zero(row)) for row in self.rows]
+        self.full_scale = max([least, *(ms for waiting, ms in excess if not waiting)])
+        self._wait_scale = max([least, *(ms for _, ms in excess)])
 
     def usual(self, row: RankTimes) -> float:
         return median(row.ms.values())
@@ -110,11 +106,11 @@ class HeatMap:
 
     def cells(self, row: RankTimes) -> Iterator[Cell | None]:
         """A column of several ranks shows its culprit, or else its longest: a mean would hide either."""
-        zero = self._zero(row)
+        zero, scale = self._zero(row), self._wait_scale if row.waiting else self.full_scale
         for column in self.columns:
             if known := [rank for rank in self.culprits_in(column) or column if rank in row.ms]:
                 rank = max(known, key=row.ms.__getitem__)
-                yield Cell(rank, row.ms[rank], round(max(0, row.ms[rank] - zero) / self.full_scale, 2))
+                yield Cell(rank, row.ms[rank], round(max(0, row.ms[rank] - zero) / scale, 2))
             else:
                 yield None
 

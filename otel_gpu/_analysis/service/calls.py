@@ -177,7 +177,7 @@ class Account:
                     yield second.id
 
     def _find_routes(self) -> Iterable[Route]:
-        routes: dict[tuple[str, str], Route] = {}
+        routes: dict[tuple[tuple[str, str], str], Route] = {}  # by name and service
         classes = Counter(name for name, _ in self._counts)
         for place, record in self._all():
             label, key = self._labels[record.label], self._keys[record.label]
@@ -190,9 +190,9 @@ class Account:
             judged = label.role == Role.WORK and label.span_role not in _CAUSES and record.state != State.OPEN
             if not judged or record.id in self._batches or not self._is_request(record, parent):
                 continue
-            if (route := routes.get(key)) is None:
+            if (route := routes.get((key, process.service))) is None:
                 name = f"{key[0]} ({key[1]})" if key[1] and classes[key[0]] > 1 else key[0]
-                route = routes[key] = Route(name, key[0] in self.notes.servers)
+                route = routes[key, process.service] = Route(name, key[0] in self.notes.servers)
                 route.is_nested = parent is not None and self._counts[self._keys[parent.label]] >= MIN_CALLS
             start, end = record.start / 1e6, record.start / 1e6 + _latency(record)
             route.first, route.last = min(route.first, start), max(route.last, end)
@@ -207,7 +207,9 @@ class Account:
                 route.places.append(place)
                 route.starts.append(start)
                 route.times.append(_latency(record))
-        for route in routes.values():
+        services = Counter(key for key, _ in routes)
+        for (key, service), route in routes.items():
+            route.name += f" ({service})" * (services[key] > 1)
             order = sorted(range(len(route.places)), key=route.starts.__getitem__)
             route.places = array("q", map(route.places.__getitem__, order))
             route.starts = array("d", map(route.starts.__getitem__, order))

@@ -17,7 +17,7 @@ from otel_gpu._analysis.summary import Times, percentile, times_of
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
-_POINTS, _CALLS_IN_POINT = 120, 8
+_POINTS, _CALLS_IN_POINT = 120, 16
 
 
 class OverTime(Curve):
