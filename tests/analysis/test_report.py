@@ -43,6 +43,7 @@ def test_the_json_has_what_is_known_and_nothing_else(saved):
     assert result == {
         "runs": [{"id": run_id, "state": "unknown", "service": "app", "steps": 0, "attempts": 1, **times}],
         "findings": [],
+        "failures": [{"span": "load", "count": 1, "error": "no message", "trace_id": "a" * 32}],
         "spans": [
             {"name": "infer", "errors": 0, "unfinished": 0, **infer, "ranks": [{"rank": 0, **infer}]}
             | {"slowest_trace_id": "b" * 32},
