@@ -46,6 +46,21 @@ def served(
     return spans
 
 
+def in_any_order(gap_ms, queue, seed):
+    """Two workers that take whichever request they like."""
+    rng, free, spans = random.Random(seed), [0, 0], []
+    coming = list(arrivals(rng, 200, gap_ms))
+    while coming:
+        now = max(free[0], coming[0])
+        coming.remove(at := rng.choice([one for one in coming if one <= now]))
+        heapq.heapreplace(free, now + (ms := rng.uniform(20, 60)))
+        spans.append(call := span("request", at, now + ms - at))
+        spans += (
+            [span(queue, at, now - at, parent=call), span("infer", now, ms, parent=call)] if queue else []
+        )
+    return spans
+
+
 def link(to):
     return {"traceId": to["traceId"], "spanId": to["spanId"]}
 
@@ -117,6 +132,7 @@ HEALTHY = {
     "wide work and no attribute": lambda seed: served(
         lambda n, rng: rng.lognormvariate(5, 0.8), workers=99, seed=seed
     ),
+    "in any order": lambda seed: in_any_order(45, "get_model", seed),
     "batches": lambda seed: batched(seed=seed),
     "a rare error": lambda seed: served(
         fails=lambda n, rng: n % 200 == 9 and ("ValueError", "empty"), seed=seed

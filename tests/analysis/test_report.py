@@ -57,6 +57,7 @@ def test_the_json_has_what_is_known_and_nothing_else(saved):
         f"Run {run_id} is in an unknown state: started 2023-11-14 22:13:20 UTC, 8.00 ms long.\n"
         "3 calls of 2 span names on 1 rank\n\n"
         "The spans show no fault, but they do not tell whether the run has ended, or how.\n\n"
+        f"Failures\n1 call of load failed: no message (trace {'a' * 32})\n\n"
         "Spans\n"
         "span   count  errors  host p50      p95      p99      max  GPU p50      p95      p99      max  peak memory\n"
         "infer      2       -   2.00 ms  2.90 ms  2.98 ms  3.00 ms  20.0 ms  29.0 ms  29.8 ms  30.0 ms     2.00 MiB\n"

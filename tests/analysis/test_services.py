@@ -6,7 +6,7 @@ import pytest
 
 from tests.analysis import serving
 from tests.analysis.samples import attributes, cli, report, request, rows, span, write
-from tests.analysis.serving import batched, by_shape, by_tokens, generation, served
+from tests.analysis.serving import batched, by_shape, by_tokens, generation, in_any_order, served
 
 SEEDS = range(2)
 
@@ -85,7 +85,7 @@ FAULTS = {
     "overload": (
         lambda seed: served(gap_ms=13, shape="even", seed=seed),
         "overload",
-        r"faster than they are served, 7\d\.\d a second against 4\d\.\d: .* 9\d% of all their time is in queue",
+        r"faster than they are served, 7\d\.\d a second against 4[\d.]+: .* 9\d% of all their time is in queue",
     ),
     "overload of three workers": (
         lambda seed: served(gap_ms=4, workers=3, seed=seed),
@@ -101,6 +101,12 @@ FAULTS = {
         lambda seed: served(gap_ms=13, queue=None, seed=seed),
         "overload",
         "behind earlier calls",
+    ),
+    "overload in any order": (lambda seed: in_any_order(12, "get_model", seed), "overload", "in get_model"),
+    "overload in any order, with no span inside": (
+        lambda seed: in_any_order(12, None, seed),
+        "overload",
+        "faster",
     ),
     "overload seen in a framework's spans": (served_elsewhere, "overload", "of their work in generate"),
     "head of line": (

@@ -59,7 +59,7 @@ def unpacked(
 
 
 def _as_json(batch: bytes, name: str) -> bytes:
-    from google.protobuf import json_format, message  # slow to import
+    from google.protobuf import json_format, message  # type: ignore[import-untyped]
     from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
     try:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from statistics import fmean, median
 
 from otel_gpu._analysis.model import Process, amount
@@ -28,7 +28,7 @@ _QUEUE = re.compile(
 )
 _SUMMED = (names.INPUT_TOKENS, names.OUTPUT_TOKENS, ELEMENTS)
 _BEFORE_WORK = "the wait before their first span"
-_MOST_PARTS = 2000
+_MOST_PARTS, _FIRST_STAYS = 2000, 10
 _EMPTY_QUEUE_NS = 10**6
 #: A span, its depth in a call, and the name of the batch that it is in.
 _Part = tuple[int, Record, str]
@@ -278,18 +278,16 @@ class Account:
                     yield _BEFORE_WORK, one.start, end
 
     def _queues(self, insides: dict[Call, list[_Part]]) -> set[str]:
-        """Whatever its name, a queue takes no time when it is empty, and calls leave it in the order they came."""
         stays: dict[tuple[str, Process], list[tuple[int, int]]] = defaultdict(list)
+        later: dict[tuple[str, Process], list[int]] = defaultdict(list)  # the ends of the spans that follow
         for call, inside in insides.items():
-            for name, start, end in self._stays(inside):
+            for name, start, end in islice(self._stays(inside), _FIRST_STAYS):
                 stays[name, call.process].append((start, end))
+                later[name, call.process] += (
+                    one.end for _, one, _ in inside[:_FIRST_STAYS] if one.start >= end
+                )
         found = {label.name for label in self._labels if label.span_role == names.QUEUE_ROLE}
-        for (name, _), times in stays.items():
-            in_order = [a[1] <= b[1] for a, b in pairwise(sorted(times)) if b[0] + _EMPTY_QUEUE_NS < a[1]]
-            empties = min(end - start for start, end in times) < _EMPTY_QUEUE_NS
-            if _QUEUE.search(name) or (empties and in_order[MIN_CALLS:] and fmean(in_order) >= 0.95):
-                found.add(name)
-        return found
+        return found | {key[0] for key in stays if _QUEUE.search(key[0]) or _is_queue(stays[key], later[key])}
 
     def _divide(self, call: Call, inside: list[_Part], queues: set[str]) -> None:
         record = inside[0][1]
@@ -313,6 +311,20 @@ class Account:
             if (shared := min(record.end, pauses[at].end) - max(record.start, pauses[at].start)) <= 0:
                 break
             call.causes[self.role(pauses[at])] = call.causes.get(self.role(pauses[at]), 0) + shared / 1e6
+
+
+def _is_queue(stays: list[tuple[int, int]], ends: list[int]) -> bool:
+    """It takes no time when it is empty. Calls leave it in the order they came, or as another's work ends."""
+    pairs = [(a, b) for a, b in pairwise(sorted(stays)) if b[0] + _EMPTY_QUEUE_NS < a[1]]
+    if len(pairs) < MIN_CALLS or min(end - start for start, end in stays) > _EMPTY_QUEUE_NS:
+        return False
+    ends = [0, *sorted(ends), 2**63]
+
+    def nearness(moments: Iterable[int]) -> float:
+        return median(min(ends[(at := bisect_right(ends, one))] - one, one - ends[at - 1]) for one in moments)
+
+    hands_over = 4 * nearness(a[1] for a, _ in pairs) < nearness(sum(a) // 2 for a, _ in pairs)
+    return hands_over or fmean(a[1] <= b[1] for a, b in pairs) >= 0.95
 
 
 def _latency(record: Record) -> float:

@@ -109,8 +109,9 @@ class Changes:
         usual, slow = calls[: rise.start], calls[rise.start : rise.end]
         factor, lasts = self._slower(slow[len(slow) // 2 * rise.gradual :], usual), rise.end == len(calls)
         # A queue that drains is over in a few times its longest wait.
-        is_long = slow[-1].start - slow[0].start >= 10 * median(call.ms for call in slow)
-        if factor and (lasts or (is_long and (factor - 1) * len(slow) >= MIN_SHARE * len(calls))):
+        is_long = slow[-1].end - slow[0].start >= 10 * median(call.ms for call in slow)
+        is_costly = lasts or (factor - 1) * len(slow) >= MIN_SHARE * len(calls)
+        if factor and is_costly and (is_long or (lasts and slow[0].queue)):
             since, until = slow[0].start, math.inf if lasts else calls[rise.end].start
             when = f"Since {phrases.moment(since)}"
             when = when if lasts else f"From {phrases.moment(since)}, for {duration(until - since)}"

@@ -34,7 +34,25 @@ def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
         for own in by_process(calls):
             for ahead, call in pairwise(sorted(own, key=lambda call: call.end)):
                 call.wait = max(0, min(call.ms - alone, ahead.end - call.start))
+    else:
+        for own in filter(_piles_up, by_process(calls)):
+            alone = median(call.ms for call in own[: MIN_CALLS // 2])
+            for call in own:
+                call.wait = max(0, call.ms - alone)
     return worker
+
+
+def _piles_up(calls: Sequence[Call]) -> bool:
+    """Whether ever more calls are open, and each takes far longer than at first, as when threads share a GPU."""
+    ends, fifth = sorted(call.end for call in calls), len(calls) // 5
+    if fifth < MIN_CALLS / 2:
+        return False
+    crowds = [at - bisect_right(ends, call.start) for at, call in enumerate(calls)]
+    early, middle, late = (median(crowds[n * fifth :][:fifth]) for n in (0, 2, 4))
+    slower = median(call.ms for call in calls[2 * fifth :]) / median(
+        call.ms for call in calls[: MIN_CALLS // 2]
+    )
+    return late >= max(MIN_CALLS, 1.3 * middle) and middle >= 1.5 * early and slower >= 4
 
 
 def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Finding | None:
@@ -51,20 +69,23 @@ def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Fi
     ):
         return None
     worst = max(ahead, key=lambda call: call.wait)
+    long = 3 * median(call.work for call in calls)
     before = (one for one in everyone if one.process == worst.process and worst.start < one.end < worst.end)
-    if sum(one.work for one in nlargest(2, before, key=lambda one: one.work)) >= 0.6 * worst.wait:
+    if sum(nlargest(2, (one.work for one in before if one.work > long))) >= 0.6 * worst.wait:
         return None  # it stood behind a long call or two
     rise = [call for call in ahead if call.process == worst.process and call.start <= worst.start]
     grows = len(rise) >= MIN_CALLS and worst.wait >= 2 * median(call.wait for call in rise[: len(rise) // 5])
     usual = typical(list(ahead))
-    if not grows and usual.wait < 4 * work:
+    if not grows and usual.wait < 2.5 * work:
         return None
     share = sum(call.wait for call in calls) / sum(call.ms for call in calls)
     summary = f"Calls of {worst.name} arrive faster than they are served"
-    count = sum(call.process == worst.process and rise[0].start < call.start <= worst.start for call in calls)
-    if grows and worst.start > rise[0].start and worst.end > rise[0].end:
-        rates = (1000 * count / ms for ms in (worst.start - rise[0].start, worst.end - rise[0].end))
-        summary += f", {' a second against '.join(map(number, rates))}"
+    since = min(call.end for call in rise)
+    if grows and worst.start > rise[0].start and worst.end > since:
+        own = [call for call in calls if call.process == worst.process]
+        came = sum(rise[0].start < call.start <= worst.start for call in own) / (worst.start - rise[0].start)
+        left = sum(since < call.end <= worst.end for call in own) / (worst.end - since)
+        summary += f", {number(1000 * came)} a second against {number(1000 * left)}" * (came > left)
     summary += (
         f": {len(ahead):,} of {len(calls):,} take about {duration(usual.ms)}, {usual.ms / work:.0f} times the "
         f"{duration(work)} of their work{f' in {worker}' * bool(worker)}. {percent(share)} of all their time is "

@@ -135,7 +135,7 @@ class Tails:
             return
         usual = list(set(self._calls).difference(slow))
         part, part_ms = where(slow, usual)
-        trait = _trait(slow, usual, {key for size in self._fit.rates for key in size})
+        trait = _trait(slow, usual, {key.removeprefix(ELEMENTS) for size in self._fit.rates for key in size})
         goes = f"{duration(part_ms)} more goes to {part}" if part else ""
         hint = "" if self._fit.rates else ", or give it attributes such as the size of its input"
         if trait.startswith(names.MODEL):  # each model takes its own time
@@ -164,9 +164,10 @@ def _trait(slow: Sequence[Call], usual: Sequence[Call], without: Iterable[str] =
         for bound in {numbers[0], numbers[len(numbers) // 10]} if numbers else ():
             hits, misses = (len(each) - bisect_left(each, bound) for each in (numbers, other_numbers))
             counts.append((hits, misses, f"{key} of {_text(bound)} or more"))
+        is_far = bool(numbers and other_numbers and numbers[0] > 3 * other_numbers[-1])
         for hits, misses, text in counts:
             by_luck = ((hits + misses) / (len(slow) + len(usual))) ** (hits - 1)
-            if hits >= 0.75 * len(slow) and misses <= 0.25 * len(usual) and by_luck < 0.01:
+            if hits >= 0.75 * len(slow) and misses <= 0.25 * len(usual) and (by_luck < 0.01 or is_far):
                 tests.append((hits / len(slow) - misses / len(usual), text))
     return max(tests, key=lambda test: test[0])[1]
 
