@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -65,6 +66,25 @@ def asgi_headers(scope: Mapping[str, Any]) -> dict[str, str]:
     for name, value in scope.get("headers", ()):
         headers.setdefault(name.decode("latin-1").lower(), []).append(value.decode("latin-1"))
     return {name: ("; " if name == "cookie" else ",").join(values) for name, values in headers.items()}
+
+
+async def answer_asgi(routes: Routes, scope: Mapping[str, Any], receive: Any, send: Any) -> None:
+    body, more = b"", scope["method"] == "POST"
+    while more and len(body) <= MAX_BODY:
+        if (message := await receive())["type"] != "http.request":
+            return
+        body, more = body + message.get("body", b""), message.get("more_body", False)
+    prefix, path = scope.get("root_path", "").rstrip("/"), scope["path"]
+    if f"{path}/".startswith(f"{prefix}/"):  # some routers have taken it off already
+        path = path[len(prefix) :]
+    query, secure = scope.get("query_string", b"").decode("latin-1"), scope.get("scheme") == "https"
+    request = Request(scope["method"], prefix, path, query, asgi_headers(scope), body, secure)
+    loop = "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop()  # none under Trio
+    response = await loop.run_in_executor(None, routes, request) if loop else routes(request)
+    headers, body = response.sent_for(request)
+    encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": response.status, "headers": encoded})
+    await send({"type": "http.response.body", "body": body})
 
 
 def answer_wsgi(routes: Routes, environ: Mapping[str, Any], start_response: Any) -> list[bytes]:

@@ -86,13 +86,13 @@ def clear() -> int:
 
 def asgi_app(*, token: str | None = None, jaeger_url: str = model.JAEGER_URL) -> ASGIApp:
     """The profiling page, to mount under any prefix. The token defaults to `OTEL_GPU_PROFILE_TOKEN`."""
-    from otel_gpu.profiling._web.apps import ASGIPage
+    from otel_gpu.profiling._web.page import ASGIPage
 
     return ASGIPage(token, jaeger_url)
 
 
 def wsgi_app(*, token: str | None = None, jaeger_url: str = model.JAEGER_URL) -> WSGIApp:
     """The same page as `asgi_app`, for WSGI."""
-    from otel_gpu.profiling._web.apps import WSGIPage
+    from otel_gpu.profiling._web.page import WSGIPage
 
     return WSGIPage(token, jaeger_url)

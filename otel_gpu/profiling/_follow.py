@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,7 +12,7 @@ from otel_gpu._core import active, components
 from otel_gpu._util.background import BackgroundTask, Flush
 from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.log import own_failure, warn_once
-from otel_gpu.profiling import _capture, _pools, _recorders
+from otel_gpu.profiling import _capture, _pools
 from otel_gpu.profiling._run import Run
 from otel_gpu.profiling._store.folder import configured
 from otel_gpu.profiling._store.model import Plan, ProfilingError
@@ -25,7 +26,7 @@ run: Run | None = None
 _follower: _Follower | None = None
 
 
-class _Follower:
+class _Follower(components.Component):
     """Both threads start at once: Python starts none while it exits."""
 
     def __init__(self) -> None:
@@ -66,33 +67,46 @@ class _Follower:
         for each in self.runs.values():
             each.tend()
         self.runs = {plan: each for plan, each in self.runs.items() if each is current or not each.is_idle()}
-        if current is None:
-            _stop_observing()
-            if not any(each.is_recording() for each in self.runs.values()):
-                _pools.unfollow()
-        else:
+        if current is not None:
             _pools.follow()
-            if _offer not in active.observers:
-                active.observers.append(_offer)
+            if self._offer not in active.observers:
+                active.observers.append(self._offer)
             current.began_ns = min(current.began_ns, monotonic_ns())
-        if _follower is None:  # a shutdown came while the folder was being read
-            _leave_session()
+        is_needed = current is not None or any(each.is_recording() for each in self.runs.values())
+        if not is_needed or _follower is not self:  # a shutdown may come while the folder is being read
+            self._leave_session()
 
+    def _offer(self, span: active.ActiveSpan) -> active.Observation | None:
+        return None if (current := run) is None else current.offer(span)
 
-def _offer(span: active.ActiveSpan) -> active.Observation | None:
-    return None if (current := run) is None else current.offer(span)
+    def _leave_session(self) -> None:
+        global run
+        run = None
+        if self._offer in active.observers:
+            active.observers.remove(self._offer)
+        _pools.unfollow()
 
+    def _end(self) -> None:
+        global _follower
+        _follower = None
+        components.registered.remove(self)
+        self._leave_session()
 
-def _stop_observing() -> None:
-    if _offer in active.observers:
-        active.observers.remove(_offer)
+    def flush(self, last: bool) -> Iterable[Flush]:
+        self._jobs.extend([each.save for each in list(self.runs.values())])
+        return [self.writer.request()]
 
+    def shutdown(self) -> Iterable[Flush]:
+        if components.started:  # spans that are open go on
+            return ()
+        self._end()
+        return [*self.watcher.stop(), *self.writer.stop()]
 
-def _leave_session() -> None:
-    global run
-    run = None
-    _stop_observing()
-    _pools.unfollow()
+    def after_fork(self) -> None:
+        self._end()
+        _capture.after_fork()
+        if (operators := sys.modules.get(f"{__package__}._recorders.operators")) is not None:
+            operators.after_fork()
 
 
 def _guarded(action: Callable[[], None]) -> bool:
@@ -108,9 +122,7 @@ def start() -> None:
     global _follower
     with components.lock:
         if _follower is None:
-            _follower = _Follower()
-        if _profiler not in components.registered:
-            components.registered.append(_profiler)
+            components.registered.append(_follower := _Follower())
     look()
 
 
@@ -124,31 +136,5 @@ def look() -> None:
 
 def drain() -> None:
     """Waits for the reports of the calls that have ended."""
-    for request in _profiler.flush(last=False):
+    for request in _follower.flush(last=False) if _follower else ():
         request.done.wait(_FLUSH_TIMEOUT)
-
-
-class _Profiler(components.Component):
-    def flush(self, last: bool) -> Iterable[Flush]:
-        if _follower is not None:
-            for each in list(_follower.runs.values()):
-                _follower.submit(each.save)
-            yield _follower.writer.request()
-
-    def shutdown(self) -> Iterable[Flush]:
-        global _follower
-        if (follower := _follower) is None or components.started:  # spans that are open go on
-            return ()
-        _follower = None
-        _leave_session()
-        return [*follower.watcher.stop(), *follower.writer.stop()]
-
-    def after_fork(self) -> None:
-        global _follower
-        _follower = None
-        _leave_session()
-        _capture.after_fork()
-        _recorders.after_fork()
-
-
-_profiler = _Profiler()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
+import pkgutil
 import re
 import secrets
 from collections import Counter, deque
@@ -15,7 +16,6 @@ from otel_gpu._model.rank import Rank
 from otel_gpu._util import clock, threads
 from otel_gpu._util.finalizers import in_collection
 from otel_gpu._util.log import own_failure, warn_once
-from otel_gpu.profiling import _recorders
 from otel_gpu.profiling._capture import OWNER, Capture
 from otel_gpu.profiling._recorders.base import Recorder, SkipError
 from otel_gpu.profiling._request import REQUEST, Request
@@ -23,6 +23,7 @@ from otel_gpu.profiling._store.folder import Folder
 from otel_gpu.profiling._store.model import INSTALL, Plan, ProcessNotes
 
 _NOTED_NAMES = 50
+_RECORDERS = {"pyinstrument": "samples:Samples", "cprofile": "calls:Calls", "torch": "operators:Operators"}
 
 
 class Run:
@@ -46,7 +47,7 @@ class Run:
         self._saved: ProcessNotes | None = None  # None while the folder can't be written
         self._recorder: type[Recorder] | None = None
         try:
-            self._recorder = _recorders.load(plan.profiler)
+            self._recorder = pkgutil.resolve_name(f"{__package__}._recorders.{_RECORDERS[plan.profiler]}")
         except ImportError as error:
             warn_once(plan.profiler, "can't profile with %s (%s): %s", plan.profiler, str(error), INSTALL)
         self.save()
@@ -56,23 +57,20 @@ class Run:
     def wants(self, name: str, rank: Rank | None) -> bool:
         return (
             self._matches(name)
-            and self._includes(rank.rank if rank else 0)
+            and self._includes(rank)
             and self._slots_taken + len(self._unclaimed) < self.plan.max_reports
             and clock.monotonic() < self._deadline
         )
 
     def note_unmatched(self, name: str, rank: Rank | None) -> None:
         """So that a session whose filter matches nothing can say what there was."""
-        if name in self._other_spans:
-            return
-        if self._matches(name):
-            if not self._includes(number := rank.rank if rank else 0):
-                self._other_ranks.add(number)
-        elif len(self._other_spans) < _NOTED_NAMES:
+        if not self._matches(name) and len(self._other_spans) < _NOTED_NAMES:
             self._other_spans.add(name)
+        elif self._matches(name) and not self._includes(rank):
+            self._other_ranks.add(rank.rank if rank else 0)
 
-    def _includes(self, rank: int) -> bool:
-        return self._ranks is None or any(rank in listed for listed in self._ranks)
+    def _includes(self, rank: Rank | None) -> bool:
+        return self._ranks is None or any((rank.rank if rank else 0) in listed for listed in self._ranks)
 
     def _matches(self, name: str) -> bool:
         return name in self.plan.spans or self._pattern.match(name) is not None

@@ -79,10 +79,6 @@ class Recorder:
     def __init__(self, call: ActiveSpan) -> None:
         pass
 
-    @staticmethod
-    def after_fork() -> None:
-        """In a forked child, whether or not a call was being recorded."""
-
     def track(self, frame: FrameType, in_task: bool) -> Track:
         """For the current thread, which joins the call at that frame."""
         raise NotImplementedError

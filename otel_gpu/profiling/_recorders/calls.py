@@ -113,6 +113,3 @@ class Calls(Recorder):
             for (file, line, name), (_, calls, own, total, _) in stats.items()
         ]
         return sorted(rows, key=lambda row: row.total_ms or 0, reverse=True)[:MAX_ROWS], marshal.dumps(stats)
-
-
-RECORDER = Calls

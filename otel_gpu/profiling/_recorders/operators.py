@@ -215,13 +215,10 @@ class Operators(Recorder):
         trace = kineto.join(traces, names)
         return kineto.rows(trace["traceEvents"], Counter(names.values())), kineto.dump(trace)
 
-    @staticmethod
-    def after_fork() -> None:
-        global _claim, _running
-        if _running.locked():
-            _patches.undo()
-            profiler.abandon()
-        _claim, _running = threading.Lock(), threading.Lock()
 
-
-RECORDER = Operators
+def after_fork() -> None:
+    global _claim, _running
+    if _running.locked():
+        _patches.undo()
+        profiler.abandon()
+    _claim, _running = threading.Lock(), threading.Lock()

@@ -212,6 +212,3 @@ def _self_contained(page: str) -> str:
     return (
         app.replace("</head>", _STORAGE + "</head>", 1) + mark + data.replace("<", r"\u003c") + newline + end
     )
-
-
-RECORDER = Samples

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
@@ -15,8 +15,10 @@ import jinja2
 from otel_gpu._config.settings import PROFILE_TOKEN
 from otel_gpu._util import text
 from otel_gpu._util.access import Access, is_cross_site
-from otel_gpu._util.web import MAX_BODY, Request, Response
+from otel_gpu._util.web import MAX_BODY, Request, Response, answer_asgi, answer_wsgi
 from otel_gpu.profiling import _follow
+from otel_gpu.profiling._capture import OWNER
+from otel_gpu.profiling._request import REQUEST
 from otel_gpu.profiling._store import model
 from otel_gpu.profiling._store.folder import Folder, configured
 from otel_gpu.profiling._store.model import REPORT_ID, SESSION_ID, ProfilingError
@@ -100,9 +102,7 @@ class Page:
         wanted = _destination(request)
         if not access.is_token(request.form.get("token", "")):
             return self._ask_for_token(request, wanted, wrong=True)
-        response = _redirect(f"./{wanted}")
-        response.headers["Set-Cookie"] = access.cookie(request.secure)
-        return response
+        return Response(303, headers={"Location": f"./{wanted}", "Set-Cookie": access.cookie(request.secure)})
 
     def _ask_for_token(self, request: Request, wanted: str, wrong: bool) -> Response:
         response = self._render(request, "login.html", 401, next=wanted, wrong=wrong)
@@ -169,7 +169,6 @@ class Page:
             reports=reports,
             pages=pages,
             listing=listing,
-            key=self._access and self._access.form_key,
             refresh=session.id + listing.query(pages[0]),
         )
 
@@ -191,7 +190,6 @@ class Page:
             problem=problem,
             form=form | {"duration": f"{model.DURATION / 60:g}m"} | request.form,
             profilers=model.PROFILERS,
-            key=self._access and self._access.form_key,
             listing=Listing(),
             replaced=running and shown != running.id,
             refresh=f"{_home(request)}?page={pages[0]}&shown={quote(shown)}",
@@ -208,12 +206,41 @@ class Page:
         return self._render(request, "message.html", status, title=title, message=message)
 
     def _render(self, request: Request, template: str, status: int = 200, **values: Any) -> Response:
-        nonce = secrets.token_hex(16)
-        html = self._templates.get_template(template).render(values, home=_home(request), nonce=nonce)
+        nonce, key = secrets.token_hex(16), self._access and self._access.form_key
+        html = self._templates.get_template(template).render(
+            values, home=_home(request), nonce=nonce, key=key
+        )
         policy = f"script-src 'nonce-{nonce}'; connect-src 'self'; "
         policy += "form-action 'self'; frame-src 'self'; frame-ancestors 'none'"
         headers = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": _POLICY + policy}
         return Response(status, html.encode(errors="replace"), headers)
+
+
+class ASGIPage(Page):
+    async def __call__(self, scope: Mapping[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            for phase in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{phase}.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        elif scope["type"] == "http":
+            _leave_out()
+            await answer_asgi(self.respond, scope, receive, send)
+
+
+class WSGIPage(Page):
+    def __call__(self, environ: dict[str, Any], start_response: Any) -> list[bytes]:
+        _leave_out()
+        return answer_wsgi(self.respond, environ, start_response)
+
+
+def _leave_out() -> None:
+    """Only here is it known that a request is for this page, wherever the page was mounted."""
+    if (request := REQUEST.get()) is not None:
+        request.is_own_page = True
+        if (capture := OWNER.get()) is not None and capture.request is request:
+            capture.finish()
 
 
 def _redirect(location: str) -> Response:
