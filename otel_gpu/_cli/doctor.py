@@ -8,9 +8,11 @@ import logging
 import os
 import platform
 import re
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from otel_gpu._instrumentation.hardware import watch
 from otel_gpu._instrumentation.runtime import sigterm
 from otel_gpu._util.log import logger
 from otel_gpu._util.text import plain
+from otel_gpu._util.text import table as columns
 from otel_gpu._version import __version__
 
 _UNSET_MEANS = {"OTEL_GPU_RANKS": "all", "OTEL_GPU_DURATION_BUCKETS": "50 µs to 7 min"}
@@ -33,44 +36,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none: run it in the environment of the program."""
 
 
-class _Problems(logging.Handler):
-    """Whatever `configure()` would warn of is a problem."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.found: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.found.append(record.getMessage().removeprefix("otel_gpu: "))
-
-
 def run(args: argparse.Namespace) -> int:
-    logger.addHandler(problems := _Problems())
-    ours = [_row(variable) for variable in settings.VARIABLES]
-    _section("Settings", [_row(each) for each in standard.VARIABLES.values() if _worth_showing(each)] + ours)
-    problems.found += _misspelled()
-    _section("Environment", list(_environment(problems.found)))
-    _section("Instrumentations, and what turns each on", list(_instrumentations()))
+    logger.addHandler(warnings := BufferingHandler(sys.maxsize))  # whatever `configure()` would warn of
+    warnings.setLevel(logging.WARNING)
+    variables = [each for each in standard.VARIABLES.values() if each.text() or each is standard.SAMPLER]
+    _section("Settings", map(_row, variables + settings.VARIABLES))
+    problems = list(_misspelled())
+    _section("Environment", _environment(problems))
+    _section("Instrumentations, and what turns each on", _instrumentations())
     with standard.tidied():
-        _section("Export", list(_export(problems.found)))
-    if not problems.found:
-        print("No problems found.")
-        return 0
-    print("Problems", *(f"  - {plain(problem)}" for problem in problems.found), sep="\n")
-    return 1
+        _section("Export", _export(problems))
+    problems[:0] = (record.getMessage().removeprefix("otel_gpu: ") for record in warnings.buffer)
+    print(
+        "Problems" if problems else "No problems found.",
+        *(f"  - {plain(each)}" for each in problems),
+        sep="\n",
+    )
+    return int(bool(problems))
 
 
-def _section(title: str, rows: list[tuple[str, ...]]) -> None:
-    widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
-    print(title)
-    for row in rows:
-        cells = [plain(cell).ljust(width) for cell, width in zip(row, widths, strict=True)]
-        print("  " + "  ".join(cells).rstrip())
-    print(flush=True)
-
-
-def _worth_showing(variable: Variable[Any]) -> bool:
-    return bool(variable.text()) or variable is standard.SAMPLER
+def _section(title: str, rows: Iterable[tuple[str, ...]]) -> None:
+    print(title, *(f"  {line}" for line in columns(list(rows), left=range(3))), "", sep="\n", flush=True)
 
 
 def _row(variable: Variable[Any]) -> tuple[str, ...]:

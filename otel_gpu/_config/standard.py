@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from otel_gpu._config.settings import SDK_DISABLED
 from otel_gpu._config.variables import BOOLEAN, COUNT, NAMES, TEXT, WHOLE, Type, Variable, checked, choice
+from otel_gpu._util.log import warn_once
 
 T = TypeVar("T")
 
@@ -115,6 +116,19 @@ _OTLP: dict[str, Type[Any]] = {
 for _signal in ("", "TRACES_", "METRICS_"):
     for _option, _kind in _OTLP.items():
         _declare(f"OTEL_EXPORTER_OTLP_{_signal}{_option}", _kind, None)
+
+
+def exporters(signal: str) -> list[str]:
+    """Those that are asked for and exist, `none` too."""
+    variable, own = (TRACES_EXPORTER, []) if signal == "traces" else (METRICS_EXPORTER, ["prometheus"])
+    own, known = ["otlp", *own, "console", "none"], []
+    for name in variable.read() or ():
+        if name in own or plug_in(f"opentelemetry_{signal}_exporter", name):
+            known.append(name)
+        else:
+            problem = f"{name!r} in {variable.name} is ignored: it must be {', '.join(own)} or an installed exporter"
+            warn_once(problem, "%s.", problem)
+    return known
 
 
 def otlp(signal: str, option: str) -> Variable[Any]:

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, cast, overload
 
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Link, Span, SpanKind
@@ -23,6 +23,7 @@ from otel_gpu._core.wrappers import wrap
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Unpack
 
 F = TypeVar("F", bound=Callable[..., Any])
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -187,32 +188,21 @@ def _with_shortcuts(make: F) -> F:
     return cast(F, span)
 
 
+class _Options(TypedDict, total=False):
+    attributes: Mapping[str, Any] | None
+    level: Literal["info", "debug"]
+    device: str | int | torch.device | None
+    stream: torch.Stream | None
+    kind: SpanKind
+    links: Iterable[Link] | None
+    context: Context | None
+    warn_after: float | None
+
+
 @overload
-def span(
-    name: str | None = None,
-    *,
-    attributes: Mapping[str, Any] | None = None,
-    level: Literal["info", "debug"] = "info",
-    device: str | int | torch.device | None = None,
-    stream: torch.Stream | None = None,
-    kind: SpanKind = SpanKind.INTERNAL,
-    links: Iterable[Link] | None = None,
-    context: Context | None = None,
-    warn_after: float | None = None,
-) -> Block: ...
+def span(name: str | None = None, **options: Unpack[_Options]) -> Block: ...
 @overload
-def span(
-    name: F,
-    *,
-    attributes: Mapping[str, Any] | None = None,
-    level: Literal["info", "debug"] = "info",
-    device: str | int | torch.device | None = None,
-    stream: torch.Stream | None = None,
-    kind: SpanKind = SpanKind.INTERNAL,
-    links: Iterable[Link] | None = None,
-    context: Context | None = None,
-    warn_after: float | None = None,
-) -> F: ...
+def span(name: F, **options: Unpack[_Options]) -> F: ...
 @_with_shortcuts
 def span(
     name: Any = None,

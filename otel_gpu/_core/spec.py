@@ -28,50 +28,40 @@ class Spec:
         warn_after: float | None = None,
         role: str | None = None,
     ) -> None:
-        #: Every span of an instrumentation has one, and none that the program asks for itself.
-        self.role = role
-        self.attributes: dict[str, Any] | None = None
-        self.attribute_bytes = 0
-        self.host_only = False
-        self.device: int | None = None
-        self.stream: Any = None
-        self.kind = _INTERNAL
-        self.links: tuple[Link, ...] = ()
-        self.context: Context | None = None
-        self.warn_after: float | None = None
         if name is not None and not isinstance(name, str):
             raise TypeError(f"a span's name must be a string, not {type(name).__name__}")
         if name == "":
             raise ValueError("a span's name must not be empty")
-        self.name = name and values.text(name, values.MAX_NAME_BYTES)
         if level not in ("info", "debug"):
             raise ValueError(f"a span's level must be 'info' or 'debug', not {level!r}")
-        self.level = LEVELS[level]
-        if attributes is not None:
-            if not isinstance(attributes, Mapping):
-                raise TypeError(f"attributes must be a mapping, not {type(attributes).__name__}")
-            self.attributes, self.attribute_bytes = values.clean_all(attributes)
-        if device is not None or stream is not None:
-            self.host_only, self.device = parse_target(device, stream)
-            self.stream = stream
-        if kind is not _INTERNAL:
-            if not isinstance(kind, SpanKind):
-                raise TypeError(f"kind must be an opentelemetry.trace.SpanKind, not {kind!r}")
-            self.kind = kind
-        if links is not None:
-            self.links = tuple(map(_clean_link, links))
-        if context is not None:
-            if not isinstance(context, dict):
-                raise TypeError(
-                    "context must be an OpenTelemetry Context, such as trace.set_span_in_context(span)"
-                )
-            self.context = context
+        if attributes is not None and not isinstance(attributes, Mapping):
+            raise TypeError(f"attributes must be a mapping, not {type(attributes).__name__}")
+        if type(kind) is not SpanKind:
+            raise TypeError(f"kind must be an opentelemetry.trace.SpanKind, not {kind!r}")
+        if context is not None and not isinstance(context, dict):
+            raise TypeError(
+                "context must be an OpenTelemetry Context, such as trace.set_span_in_context(span)"
+            )
         if warn_after is not None:
             if isinstance(warn_after, bool) or not isinstance(warn_after, int | float):
                 raise TypeError(f"warn_after must be a number of seconds, not {warn_after!r}")
             if math.isnan(warn_after) or warn_after <= 0:
                 raise ValueError(f"warn_after must be above 0 seconds, not {warn_after!r}")
-            self.warn_after = warn_after
+        self.name = name and values.text(name, values.MAX_NAME_BYTES)
+        #: Every span of an instrumentation has one, and none that the program asks for itself.
+        self.role = role
+        self.level = LEVELS[level]
+        self.attributes: dict[str, Any] | None
+        self.attributes, self.attribute_bytes = (
+            (None, 0) if attributes is None else values.clean_all(attributes)
+        )
+        is_default = device is None and stream is None
+        self.host_only, self.device = (False, None) if is_default else parse_target(device, stream)
+        self.stream: Any = stream
+        self.kind = kind
+        self.links = () if links is None else tuple(map(_clean_link, links))
+        self.context = context
+        self.warn_after = warn_after
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A pickle from release 0.1 lacks some fields."""
@@ -90,9 +80,6 @@ class Spec:
             "context": self.context,
             "warn_after": self.warn_after,
         }
-
-
-_INTERNAL = SpanKind.INTERNAL
 
 
 def _clean_link(link: Link) -> Link:

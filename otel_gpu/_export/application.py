@@ -70,16 +70,14 @@ class ApplicationProviders(components.Component):
     def use_provider(self, provider: Any) -> None:
         if self._processor is None:
             self._processor = _Processor(provider, self)
-            if not (
-                _is_sdks(provider, "trace", "TracerProvider")
-                and sdk.add_processor_first(provider, self._processor)
-            ):
-                self._join_other_kind(provider, self._processor)
+            self._join(provider, self._processor)
         if components.started:
             self._task = self._task or BackgroundTask("flush", self._flush_all)
 
     @staticmethod
-    def _join_other_kind(provider: Any, processor: _Processor) -> None:
+    def _join(provider: Any, processor: _Processor) -> None:
+        if _is_sdks(provider, "trace", "TracerProvider") and sdk.add_processor_first(provider, processor):
+            return
         if hasattr(provider, "add_span_processor"):
             provider.add_span_processor(processor)
         elif export.pipeline is not None and tracers.own is None and settings.TRACE_DIR.read() is not None:

@@ -11,7 +11,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
@@ -43,18 +43,20 @@ def _is_anothers(span: AnySpan) -> TypeGuard[ReadableSpan]:
     return (scope := span.instrumentation_scope) is None or scope.name != names.SCOPE
 
 
-class Batcher:
-    def __init__(
-        self, label: str, make_sender: Callable[[], Sender], sender: Sender | None, timeout: float = math.inf
-    ) -> None:
-        """Without a `sender`, one is made on the thread when the first batch is ready.
+class Destination(NamedTuple):
+    label: str
+    make_sender: Callable[[], Sender]
+    #: Seconds for one batch with its retries. A pause that the endpoint asks for renews it.
+    timeout: float = math.inf
+    url: str | None = None
+    is_folder: bool = False
 
-        `timeout` is the seconds for one batch with its retries. A pause that the endpoint asks for renews it.
-        """
-        self._label = label
-        self._make_sender = make_sender
+
+class Batcher:
+    def __init__(self, to: Destination, sender: Sender | None) -> None:
+        """Without a `sender`, one is made on the thread when the first batch is ready."""
+        self._label, self._make_sender, self._timeout = to.label, to.make_sender, to.timeout
         self._sender = sender
-        self._timeout = timeout
         self._queue_size = standard.QUEUE_SIZE.read()
         self._batch_size = min(standard.BATCH_SIZE.read(), self._queue_size)
         self._delay = standard.BATCH_DELAY_MS.read() / 1000

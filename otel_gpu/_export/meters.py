@@ -31,7 +31,6 @@ from otel_gpu._compat import sdk
 from otel_gpu._config import standard
 from otel_gpu._core import ranks
 from otel_gpu._export import otlp, resource, transports
-from otel_gpu._export.pipeline import unknown_exporter
 from otel_gpu._util import threads
 from otel_gpu._util.background import BackgroundTask, Flush
 from otel_gpu._util.interrupts import reraise_interrupt
@@ -45,16 +44,7 @@ _DELTAS = {
 
 
 def exporter_names() -> list[str]:
-    known = []
-    for name in standard.METRICS_EXPORTER.read() or ():
-        if name in ("otlp", "console", "prometheus") or standard.plug_in(
-            "opentelemetry_metrics_exporter", name
-        ):
-            known.append(name)
-        elif name != "none":
-            allowed = "otlp, prometheus, console, none"
-            warn_once((name,), "%s.", unknown_exporter(standard.METRICS_EXPORTER.name, name, allowed))
-    return known
+    return [name for name in standard.exporters("metrics") if name != "none"]
 
 
 class _OtlpExporter(MetricExporter):
@@ -107,12 +97,11 @@ class Meters:
         for name in exporter_names():
             try:
                 readers.append(self._reader(name))
-            except ImportError as error:
-                extra = " Install otel-gpu with its `prometheus` extra." if name == "prometheus" else ""
-                warn_once((name,), "no metrics will go to %s: %s.%s", name, str(error), extra)
             except Exception as error:
                 reraise_interrupt()
-                warn_once((name,), "no metrics will go to %s: %s", name, str(error))
+                is_missing = name == "prometheus" and isinstance(error, ImportError)
+                extra = ". Install otel-gpu with its `prometheus` extra." if is_missing else ""
+                warn_once((name,), "no metrics will go to %s: %s%s", name, str(error), extra)
         self._pushed = [reader for reader in readers if isinstance(reader, PeriodicExportingMetricReader)]
         # By default a counter chooses its exemplars with the program's `random`. This keeps the latest.
         latest = functools.partial(AlignedHistogramBucketExemplarReservoir, [])
@@ -151,26 +140,23 @@ class Meters:
                 self._server.unregister()
             self._server = _serve_prometheus(self._forked)
             return self._server.reader
+        made: Any
         if name == "otlp":
             made = self._otlp = _OtlpExporter()
-            return PeriodicExportingMetricReader(made, math.inf, self._timeout_ms)
-        other = ConsoleMetricExporter(out=sys.stdout) if name == "console" else _plugged_in(name)
+        elif name == "console":
+            made = ConsoleMetricExporter(out=sys.stdout)
+        elif isinstance(
+            made := standard.plug_in("opentelemetry_metrics_exporter", name).load()(), MetricReader
+        ):
+            return made
         # With an interval, its own thread would start again in a forked child and send the parent's totals.
-        return (
-            other
-            if isinstance(other, MetricReader)
-            else PeriodicExportingMetricReader(other, math.inf, self._timeout_ms)
-        )
+        return PeriodicExportingMetricReader(made, math.inf, self._timeout_ms)
 
     def _push(self) -> bool:
         sdk.suppress_instrumentation()
         for reader in self._pushed:
             reader.collect(self._timeout_ms)
         return self._otlp is None or not self._otlp.failed
-
-
-def _plugged_in(name: str) -> Any:
-    return standard.plug_in("opentelemetry_metrics_exporter", name).load()()
 
 
 def _ports(forked: bool) -> Iterator[int]:

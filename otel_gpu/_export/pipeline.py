@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-import math
 import os
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter
@@ -17,7 +14,7 @@ from otel_gpu._compat import sdk
 from otel_gpu._config import settings, standard
 from otel_gpu._core import components
 from otel_gpu._export import otlp, records, resource, transports
-from otel_gpu._export.batcher import Batcher
+from otel_gpu._export.batcher import Batcher, Destination
 from otel_gpu._export.default import DefaultSender
 from otel_gpu._export.files import FileSender
 from otel_gpu._export.senders import ExporterSender, Sender
@@ -30,33 +27,13 @@ from otel_gpu._util.log import own_failure, warn_once
 DEFAULT = "default"
 
 
-class Destination(NamedTuple):
-    label: str
-    make_sender: Callable[[], Sender]
-    timeout: float = math.inf
-    url: str | None = None
-    is_folder: bool = False
-
-
 def exporter_names() -> tuple[str, ...]:
     """Those asked for. A trace folder by itself asks for none."""
-    known = []
-    for name in standard.TRACES_EXPORTER.read() or ():
-        if name in ("otlp", "console", "none") or standard.plug_in("opentelemetry_traces_exporter", name):
-            known.append(name)
-        else:
-            warn_once(
-                name, "%s.", unknown_exporter(standard.TRACES_EXPORTER.name, name, "otlp, console, none")
-            )
-    if known:
+    if known := standard.exporters("traces"):
         return tuple(name for name in known if name != "none")
     if standard.otlp("traces", "ENDPOINT").read():
         return ("otlp",)
     return () if settings.TRACE_DIR.read() else (DEFAULT,)
-
-
-def unknown_exporter(variable: str, name: str, allowed: str) -> str:
-    return f"{name!r} in {variable} is ignored: it must be {allowed} or an installed exporter"
 
 
 def _for_console(span: ReadableSpan) -> str:
@@ -111,7 +88,7 @@ class Pipeline:
     def start(self) -> None:
         for to, sender in self._senders.items():
             if to not in self.batchers:
-                self.batchers = self.batchers | {to: Batcher(to.label, to.make_sender, sender, to.timeout)}
+                self.batchers = self.batchers | {to: Batcher(to, sender)}
 
     def after_fork(self) -> None:
         """The parent's senders hold the parent's sockets. They are neither used nor closed here."""
