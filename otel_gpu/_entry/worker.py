@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
-from opentelemetry import context
+from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_gpu._config import secrets, settings, state
@@ -93,7 +93,11 @@ class Caller:
         ):
             yield
             return
-        token = context.attach(request.context)
+        within = request.context
+        if not (above := trace.get_current_span(within)).is_recording():
+            # An object of its own, or the pool's thread would pass for a loop that has outlived the request.
+            within = trace.set_span_in_context(trace.NonRecordingSpan(above.get_span_context()), within)
+        token = context.attach(within)
         try:
             yield
         finally:

@@ -107,6 +107,18 @@ def test_worker_takes_one_job_of_a_pool_into_its_request():
     ]
 
 
+@pytest.mark.parametrize("job", [abs, otel_gpu.span(abs)])
+def test_a_workers_jobs_stay_under_a_request_that_has_ended(job):
+    ended = threading.Event()
+    with capture() as spans, ThreadPoolExecutor(1) as pool:
+        pool.submit(ended.wait, 60)
+        with otel_gpu.span("request"):
+            for number in range(3):
+                pool.submit(otel_gpu.worker(job), number)
+        ended.set()
+    assert tree(spans) == [("request", None), *[("abs", "request")] * 3]
+
+
 @pytest.mark.parametrize("decorated", [False, True])
 def test_a_job_loop_does_not_stay_in_the_request_that_started_it(decorated):
     jobs = queue.Queue()
