@@ -139,6 +139,6 @@ def test_the_log_line_needs_no_exporter_and_is_one_line(programs):
         logging.basicConfig(format="%(name)s: %(message)s")
         otel_gpu.span("logged")(os.getpid)()
     """
-    lines = programs.run(code, OTEL_GPU_LOG_SPANS="TRUE").err.splitlines()
+    lines = programs.run(code, OTEL_GPU_LOG_SPANS="TRUE", OTEL_GPU_TRACE_DIR=None).err.splitlines()
     expected = ["two\\nlines host=Nms gpu=no_device", "otel_gpu.spans: logged host=Nms gpu=no_device"]
     assert [re.sub(r"\d+\.\d+", "N", line) for line in lines] == expected

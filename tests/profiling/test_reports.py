@@ -318,5 +318,6 @@ def test_a_program_under_gevent_is_followed_while_it_does_not_yield(profiled):
         """,
         prelude=False,
     )
-    result = profiled.programs.finish(profiled.programs.launch(program, OTEL_GPU_PROFILE_DIR=profiled.path))
+    process = profiled.programs.launch(program, OTEL_GPU_PROFILE_DIR=profiled.path, OTEL_GPU_TRACE_DIR=None)
+    result = profiled.programs.finish(process)
     assert (result.out, result.err) == ("1 None\n", "")

@@ -12,11 +12,12 @@ from tests.profiling.conftest import tell
 
 # For each line it is given, it runs that span, and says whether a session applied.
 SERVANT = """
-from otel_gpu._core import active
+from otel_gpu.profiling import _follow
 for line in sys.stdin:
     order, _, name = line.strip().partition(" ")
     if order == "await":
-        until(lambda: bool(active.observers) == (name == "session"))
+        until(lambda: bool(_follow.run) == (name == "session"))
+        _follow.look()  # so that the look which found it has ended
     else:
         for _ in range(int(order)):
             with otel_gpu.span(name):
