@@ -249,7 +249,7 @@ class ActiveSpan:
         self.wall_offset_ns = time_ns() - now
         span = self.span = INVALID_SPAN if tracer is None else self.start_span(tracer, within)
         self.recording = span.is_recording()
-        if sampling.watching and tracer is not None:
+        if parent is None and SPAN in within and sampling.watching and tracer is not None:
             sampling.note(tracer, self.recording)
         if left is not None and self.recording:
             span.add_link(left.get_span_context())

@@ -67,6 +67,7 @@ def delivered(programs, protocol, **settings):
     receiver = Receiver()
     try:
         path = programs.write(EVERY_KIND_OF_SPAN)
+        settings["OTEL_GPU_DISABLE"] = "host,stacks"  # whose figures differ from run to run
         result = programs.finish(programs.launch(path, **receiver.settings(protocol), **settings))
     finally:
         receiver.close()

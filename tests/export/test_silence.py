@@ -27,8 +27,9 @@ def test_when_every_parent_is_unsampled_exit_names_the_fix(programs, setup):
     assert ([span["name"] for span in result.spans], result.err) == (["predict"], "")
 
 
-def test_a_server_that_runs_on_is_told_once_too(programs):
-    code = SERVER + CONFIGURE + "    watch._WARN_AFTER = 0\n" + UNSAMPLED * 5 + "    os._exit(0)"
+def test_a_server_that_runs_on_is_told_once_too_though_its_start_was_sampled(programs):
+    load = "    with otel_gpu.span('load'), otel_gpu.span('read'): watch._WARN_AFTER = 0\n"
+    code = SERVER + CONFIGURE + load + UNSAMPLED * 5 + "    os._exit(0)"
     assert len(programs.run(code).warnings) == 1
 
 
