@@ -20,7 +20,7 @@ from otel_gpu._model import names, values
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._model.rank import Rank
 from otel_gpu._outputs.metrics import rank_labels, span_metrics
-from otel_gpu._util import children, processes, threads
+from otel_gpu._util import children, imports, processes, threads
 from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
@@ -132,7 +132,7 @@ class Life(Instrumentation, outputs.Output):
 
     def _matters(self) -> bool:
         """False for the workers of loaders and pools, which come and go, unless they train."""
-        module = sys.modules.get("multiprocessing.process")
+        module = imports.imported("multiprocessing.process")
         process = module and module.current_process()
         is_worker = self._is_lent or (process and (process.daemon or getattr(process, "_inheriting", False)))
         return bool(self._records or self._steps or self.serves or not is_worker)
