@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import operator
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -21,7 +18,7 @@ from otel_gpu._core.handle import Handle
 from otel_gpu._core.spec import Spec
 from otel_gpu._model import names, values
 from otel_gpu._model.rank import Rank
-from otel_gpu._util import threads
+from otel_gpu._util import frames, threads
 from otel_gpu._util.background import Flush, Loop
 from otel_gpu._util.clock import monotonic, monotonic_ns
 from otel_gpu._util.log import logger
@@ -31,7 +28,6 @@ _INTERVAL = 0.05
 _DRIVER_TIMEOUT = 1.0
 _LONGEST_REPEAT = 600.0
 _REPORTS_PER_CHECK = 20
-_MAX_FRAMES = 60
 _SIGTERM = "otel_gpu._instrumentation.runtime.sigterm"
 _COLLECTIVE = (names.OPERATION, names.GROUP, names.GROUP_RANKS, names.SEQUENCE, names.PEER)
 _COLLECTIVE_INPUT = (names.PAYLOAD_BYTES, names.DTYPE)
@@ -82,50 +78,14 @@ class Watch:
     def stack(self) -> str:
         task = self.task and self.task()
         if task is not None and not getattr(task.get_coro(), "cr_running", False):
-            return as_text([(frame, frame.f_lineno) for frame in _awaiting(task.get_coro())])
+            return frames.as_text(frames.places((each, each.f_lineno) for each in _awaiting(task.get_coro())))
         return stack_of(self.thread)
-
-
-def _of_all_threads(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-    """Before Python 3.12, a collection that starts inside `sys._current_frames` or its twin deadlocks.
-
-    The four calls run with no bytecode between them, so no other thread sees or changes the collector's setting.
-    """
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # reading another thread's frame could crash
-        return {}
-    call = operator.methodcaller("__call__")
-    noted, restore = itertools.tee(map({True: gc.enable, False: gc.disable}.get, map(call, [gc.isenabled])))
-    steps = noted, map(call, [gc.disable]), map(call, [read]), map(call, restore)
-    return next(zip(*steps, strict=True))[2]  # type: ignore[no-any-return]
-
-
-def innermost_frames() -> dict[int, FrameType]:
-    """By thread."""
-    return _of_all_threads(sys._current_frames)
-
-
-def frames_of(thread: int | None) -> list[tuple[FrameType, int]]:
-    """Each with its line, outermost first. Empty once the thread has ended."""
-    top = innermost_frames().get(thread or 0)
-    return [] if top is None else list(traceback.walk_stack(top))[::-1]
-
-
-def error_handled_by(thread: int | None) -> BaseException | None:
-    """The exception for which it is in an `except` or a `finally`, if any."""
-    found = _of_all_threads(sys._current_exceptions).get(thread or 0)
-    return found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
 
 
 def stack_of(thread: int | None) -> str:
     """Up to our handler of SIGTERM, which is no place of the program's."""
-    frames = frames_of(thread)
-    return as_text(
-        list(itertools.takewhile(lambda each: each[0].f_globals.get("__name__") != _SIGTERM, frames))
-    )
-
-
-def as_text(frames: list[tuple[FrameType, int]]) -> str:
-    return "".join(traceback.StackSummary.extract(frames[-_MAX_FRAMES:]).format())
+    stack = itertools.takewhile(lambda each: each.module != _SIGTERM, frames.of_thread(thread))
+    return frames.as_text(list(stack))
 
 
 def export(

@@ -1,9 +1,13 @@
 """What the host gave a span, where Python was, and event loops that stood still."""
 
+import sys
+import threading
+import weakref
 from collections import Counter
 
 import pytest
 
+from otel_gpu._util import frames
 from tests.support.programs import named, one, spans_in
 
 MIB = 2**20
@@ -134,3 +138,29 @@ asyncio.run(main())
     block = by_function["in_a_task"]
     assert block["attributes"]["code.stacktrace"].endswith("in_a_task(): time.sleep(0.6)\n")
     assert 0.4e9 < block["end"] - block["start"] < 2e9
+
+
+def test_reading_a_threads_stack_keeps_none_of_its_variables_alive():
+    class Tensor: ...
+
+    def work():
+        held.append(weakref.ref(tensor := Tensor()))
+        arrived.set()
+        go_on.wait(60)
+        return bool(tensor)
+
+    def let_it_end_at_our_next_line(frame, event, _):
+        if frame.f_code.co_name == "_place" and not go_on.is_set():
+            go_on.set()
+            thread.join()
+            alive.append(held[0]())
+
+    held, alive, arrived, go_on = [], [], threading.Event(), threading.Event()
+    (thread := threading.Thread(target=work)).start()
+    arrived.wait(60)
+    sys.settrace(let_it_end_at_our_next_line)
+    try:
+        stack = frames.of_thread(thread.ident)
+    finally:
+        sys.settrace(None)
+    assert alive == [None] and frames.own(stack).code.co_name == "work"

@@ -17,7 +17,7 @@ from typing import Any
 from opentelemetry import trace
 
 from otel_gpu._compat import event_loops
-from otel_gpu._core import past, resolver, watchdog
+from otel_gpu._core import past, resolver
 from otel_gpu._model import names, values
 from otel_gpu._util import frames
 from otel_gpu._util.clock import monotonic_ns
@@ -71,15 +71,15 @@ class Loop:
         return True
 
     def _see(self, loop: Any, wait: _Wait) -> None:
-        task, stack = event_loops.task_of(loop), watchdog.frames_of(self._thread)
-        modules = {str(frame.f_globals.get("__name__")) for frame, _ in stack}
+        task, stack = event_loops.task_of(loop), frames.of_thread(self._thread)
+        modules = {each.module for each in stack}
         # A notebook runs each cell on its loop.
         if stack and (task or "asyncio.events" in modules) and "ipykernel.kernelapp" not in modules:
-            function = frames.own(stack[-1][0]).f_code.co_name
+            function = frames.own(stack).code.co_name
             parent = self._current_span(self._thread)
             wait.others_wait = wait.others_wait or event_loops.has_work_due(loop, self)
             wait.turns[id(task) if task else function] += 1
-            wait.seen.append((function, watchdog.as_text(stack), parent))
+            wait.seen.append((function, frames.as_text(stack), parent))
 
     def _answer(self, wait: _Wait) -> None:
         try:

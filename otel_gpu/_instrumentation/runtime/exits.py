@@ -8,17 +8,16 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
 from otel_gpu._compat import stdlib
-from otel_gpu._core import failures, watchdog
-from otel_gpu._util import threads
+from otel_gpu._core import failures
+from otel_gpu._util import frames, threads
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Function, Patches
 
-_Frames = Iterable[tuple[FrameType, int]]
+_Frames = list[frames.Place]
 
 
 class Cause(NamedTuple):
@@ -39,19 +38,19 @@ def uncaught() -> BaseException | None:
     return error if from_the_top and not hasattr(sys, "ps1") else None
 
 
-def _answers_sigterm(frames: _Frames) -> bool:
+def _answers_sigterm(stack: _Frames) -> bool:
     """Whether one of them is the program's handler."""
     code = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
-    return any(frame.f_code is code for frame, _ in frames)
+    return any(each.code is code for each in stack)
 
 
 def _of_error(error: BaseException) -> Cause:
-    frames = list(traceback.walk_tb(error.__traceback__))
+    stack = frames.places(traceback.walk_tb(error.__traceback__))
     if isinstance(error, SystemExit):
-        return _of_exit(error.code, error.__context__, frames)
+        return _of_exit(error.code, error.__context__, stack)
     by = (
         "SIGTERM"
-        if _answers_sigterm(frames)
+        if _answers_sigterm(stack)
         else "SIGINT"
         if isinstance(error, KeyboardInterrupt)
         else "exception"
@@ -59,19 +58,19 @@ def _of_error(error: BaseException) -> Cause:
     return Cause(by, None, failures.describe(error))
 
 
-def _of_exit(code: object, handled: BaseException | None, frames: list[tuple[FrameType, int]]) -> Cause:
+def _of_exit(code: object, handled: BaseException | None, stack: list[frames.Place]) -> Cause:
     """A program that exits with a status while it handles an error has died of that error."""
     status = code & 0xFF if isinstance(code, int) else int(code is not None)
     if isinstance(handled, KeyboardInterrupt) or (status and isinstance(handled, Exception)):
         return _of_error(handled)._replace(status=status)
     message = failures.describe(SystemExit(code)) if isinstance(code, str) else None
-    return Cause("SIGTERM" if _answers_sigterm(frames) else "exit", status, message, watchdog.as_text(frames))
+    return Cause("SIGTERM" if _answers_sigterm(stack) else "exit", status, message, frames.as_text(stack))
 
 
 def of_sigterm(stack: str) -> Cause:
     """A rank that waits for the others while it handles an error, as in `finally: barrier()`, died of that error."""
-    error = watchdog.error_handled_by(main := threading.main_thread().ident)
-    modules = [str(frame.f_globals.get("__name__")) for frame, _ in watchdog.frames_of(main)]
+    error = frames.error_handled_by(main := threading.main_thread().ident)
+    modules = [each.module for each in frames.of_thread(main)]
     if isinstance(error, Exception) and "torch.distributed.distributed_c10d" in modules:
         return _of_error(error)
     return Cause("SIGTERM", stack=stack)
@@ -95,7 +94,7 @@ class Exits:
         self._uncaught: list[Cause] = []
         #: The program's outermost frame.
         self._bottom: FrameType | None = None
-        for frame, _ in watchdog.frames_of(threading.main_thread().ident)[:1]:
+        for frame in list(frames.walk(threading.main_thread().ident))[-1:]:
             self._bottom = frame if frame.f_globals.get("__name__") in ("__main__", "runpy") else None
         patches.wrap(sys, "exit", self._wrap)
 
@@ -103,7 +102,7 @@ class Exits:
         def exit(*args: object, **kwargs: object) -> object:
             try:
                 if threads.get_ident() == threading.main_thread().ident:
-                    callers = list(traceback.walk_stack(sys._getframe(1).f_back))[::-1]
+                    callers = frames.places(traceback.walk_stack(sys._getframe(1).f_back))[::-1]
                     self._uncaught = []
                     call = _Call(
                         _of_exit(args[0] if args else None, sys.exc_info()[1], callers), self._uncaught

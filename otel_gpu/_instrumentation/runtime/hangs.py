@@ -27,7 +27,7 @@ from otel_gpu._instrumentation.torch.issued import Communication
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._training import launch
-from otel_gpu._util import threads
+from otel_gpu._util import frames, threads
 from otel_gpu._util.background import call_within
 from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import logger
@@ -187,7 +187,7 @@ class Hangs(Instrumentation, outputs.Output):
         if isinstance(error := exits.uncaught(), KeyboardInterrupt):
             if self._last_step is not None and self._quiet_s() >= _STANDSTILL_S and not self._terminated:
                 self._terminated = True
-                stack = watchdog.as_text(list(traceback.walk_tb(error.__traceback__)))
+                stack = frames.as_text(frames.places(traceback.walk_tb(error.__traceback__)))
                 known: dict[str, AttributeValue] = {
                     names.STOPPED_BY: "SIGINT",
                     names.LAST_STEP: self._last_step.step or 0,

@@ -120,15 +120,16 @@ class Stacks(Instrumentation):
         return sampled.span.handle if (sampled := self._running().get(thread)) else None
 
     def _sample(self, microseconds: int) -> None:
-        running, tops = self._running(), watchdog.innermost_frames()
-        for thread in set(self.gaps) - set(tops):
-            del self.gaps[thread]
-        for thread, top in tops.items():
+        running = self._running()
+        for thread in {*running, *self.gaps}:
+            if not (stack := frames.of_thread(thread)):
+                self.gaps.pop(thread, None)
+                continue
             since_ns, samples = self.gaps.get(thread, (0, None))
             if (sampled := running.get(thread)) and sampled.span.start_ns >= since_ns:  # not around the steps
                 sampled.samples = samples = sampled.samples or Counter()
             if samples is not None:
-                samples[values.text(frames.describe(frames.own(top)))] += microseconds
+                samples[values.text(str(frames.own(stack)))] += microseconds
 
 
 stacks = Stacks()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
@@ -11,11 +10,10 @@ from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._model import names
+from otel_gpu._util import frames
 from otel_gpu._util.clock import monotonic_ns
-from otel_gpu._util.text import LIBRARY_PATH
 
 _IDENTITY = (names.GROUP, names.GROUP_RANKS, names.SEQUENCE, names.PEER)
-_is_library = functools.lru_cache(4096)(LIBRARY_PATH.search)
 
 
 @dataclass(slots=True)
@@ -52,6 +50,6 @@ class Communication(ActiveSpan):
 def calling_line() -> str:
     """The innermost line of the program's own code on this thread, if there is one."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_library(frame.f_code.co_filename):
+    while frame is not None and frames.is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
