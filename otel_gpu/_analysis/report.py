@@ -59,7 +59,7 @@ ANALYSES: tuple[type[Analysis], ...] = (
     spans.Spans,
 )
 #: These cost the whole run. Each can be the cause of those after it.
-_FATAL = (
+FATAL = (
     "hardware_error",
     "out_of_memory",
     "crash",
@@ -167,7 +167,7 @@ def build(
             source == "-" or Path(source).is_fifo() for source in query.sources if "://" not in source
         ):
             spans = _kept(spans, spool.add)
-        reading = _Reading(spans if keep is None else _kept(spans, keep))
+        reading = Reading(spans if keep is None else _kept(spans, keep))
         if reading.others:
             warn(f"{query}: skipped {counted(reading.others, 'span')} of other programs")
         runs = history.runs_of(reading.run.attempts)
@@ -179,7 +179,7 @@ def build(
             since = history.last_steps(runs[chosen] if runs else [], last)
             del reading, runs
             again = spool.spans_of(None) if piped else sources.read(query, lambda _: None)
-            reading = _Reading(span for span in again if _is_wanted(span, since))
+            reading = Reading(span for span in again if _is_wanted(span, since))
     report = reading.report(overviews, chosen, [one for one in found if one.rank >= 0])
     if last or query.since_s:
         part = counted(last, "step") if last else timedelta(seconds=round(query.since_s or 0))
@@ -213,13 +213,12 @@ def _kept(spans: Iterable[Span], keep: Callable[[Span], None]) -> Iterator[Span]
 
 def analyse(spans: Iterable[Span]) -> tuple[Report, int]:
     """The report on all these spans together, and how many were other programs'."""
-    reading = _Reading(spans)
-    return reading.report(
-        list(map(history.overview, history.runs_of(reading.run.attempts))), 0
-    ), reading.others
+    reading = Reading(spans)
+    overviews = list(map(history.overview, history.runs_of(reading.run.attempts)))
+    return reading.report(overviews, 0), reading.others
 
 
-class _Reading:
+class Reading:
     """One pass over the spans."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
@@ -318,4 +317,4 @@ def _feeder(run: Run, analyses: list[Analysis]) -> Callable[[Span], None]:
 
 
 def _by_cost(finding: Finding) -> tuple[int, float]:
-    return _FATAL.index(finding.kind) if finding.kind in _FATAL else len(_FATAL), -(finding.share or 0)
+    return FATAL.index(finding.kind) if finding.kind in FATAL else len(FATAL), -(finding.share or 0)

@@ -37,11 +37,8 @@ class Spool:
             yield from self._batch
 
         for span in batches():
-            if (
-                every
-                or span.trace_id in wanted
-                or (or_linking and any(one in wanted for one, _ in span.links))
-            ):
+            is_linking = or_linking and any(one in wanted for one, _ in span.links)
+            if every or is_linking or span.trace_id in wanted:
                 yield span
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from otel_gpu._model import fault_files
 
 Warn = Callable[[str], None]
 
-_TRACE_FILE = re.compile(r"\.(jsonl?|ndjson|(bin)?pb)(\.\d+)?(\.gz|\.zst)?$", re.IGNORECASE)
+TRACE_FILE = re.compile(r"\.(jsonl?|ndjson|(bin)?pb)(\.\d+)?(\.gz|\.zst)?$", re.IGNORECASE)
 
 
 def files_in(folder: Path, warn: Warn) -> list[Path]:
@@ -37,11 +37,11 @@ def files_in(folder: Path, warn: Warn) -> list[Path]:
             continue
         visited.add(real)
         # macOS leaves a "._" file beside each file that it copies.
-        unusual = [name for name in names if _TRACE_FILE.search(name) and not name.startswith("._")]
+        unusual = [name for name in names if TRACE_FILE.search(name) and not name.startswith("._")]
         hidden += [Path(parent, name) for name in folders + unusual if name.startswith(".")]
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    traces = sorted(dumps.among(found).union(path for path in found if _TRACE_FILE.search(path.name)))
+    traces = sorted(dumps.among(found).union(path for path in found if TRACE_FILE.search(path.name)))
     faults = sorted(path for path in found if path.suffix == fault_files.SUFFIX)
     _warn_of(hidden, "hidden", warn)
     _warn_of(set(found).difference(traces, faults), "not named *.jsonl or *.json", warn)

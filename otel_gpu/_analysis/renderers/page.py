@@ -21,7 +21,14 @@ _RANKS = 3  # in a waterfall, with those that are there for comparison
 
 
 def render(
-    report: Report, title: str, spool: Spool, baseline: str | None = None, jaeger: str | None = None
+    report: Report,
+    title: str,
+    spool: Spool,
+    baseline: str | None = None,
+    jaeger: str | None = None,
+    *,
+    template: str = "page.html",
+    **more: object,
 ) -> str:
     """`spool` holds the run's spans, and `jaeger` is the address of a UI that has them too."""
     findings, rows, ranks = report.findings[:_FINDINGS], report.spans[:_ROWS], report.ranks
@@ -33,7 +40,8 @@ def render(
     times = [one for row in rows for one in (row.host_ms, row.gpu_ms) if one]
     peaks = sorted((row for row in report.spans if row.peak_bytes), key=lambda row: -(row.peak_bytes or 0))
     return markup.render(
-        "page.html",
+        template,
+        **more,
         title=title,
         report=report,
         baseline=baseline,

@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.advice import ADVICE
@@ -18,7 +19,7 @@ from otel_gpu._util.text import duration
 
 _SERVING = re.compile(r"asyncio[/\\]|gunicorn[/\\]|in (serve_forever|wait_for_termination|accept)\n")
 _NO_WORK = (names.GC_ROLE, names.COMPILE_ROLE, names.LOAD_ROLE, names.SAVE_ROLE)
-_MESSAGE_CHARACTERS = 300
+_cut = partial(phrases.cut, length=300)
 _STALL_MS = 60_000
 
 
@@ -86,7 +87,7 @@ class Causes:
                 "Find out who sent the signal: the scheduler, a preempted host or a person.",
             )
         elif (failure := first.failure) is not None and failure.end >= first.last_step_end:
-            when += f", after it caught an error in {failure.name} ({failure.message[:_MESSAGE_CHARACTERS]})"
+            when += f", after it caught an error in {failure.name} ({_cut(failure.message)})"
             advice = "Mend that error, and let it end the process, so that the job fails where it began."
         waiting = [one.rank for one in self._everyone if one.wait and one not in alike]
         rest = self._followers() or f" {phrases.ranks(waiting).capitalize()} waited for it." * bool(waiting)
@@ -191,7 +192,7 @@ class Causes:
 
 def _at_line(error: tuple[str, str]) -> str:
     """Such as ` at train.py:88: KeyError: 'loss'.`, for one exception of a chain."""
-    line, message = stacks.line(error[0]), error[1].partition("\n")[0][:_MESSAGE_CHARACTERS]
+    line, message = stacks.line(error[0]), _cut(error[1].partition("\n")[0])
     return f"{f' at {line}' * bool(line)}: {message}".removesuffix(".") + "."
 
 
@@ -209,8 +210,7 @@ def _ending(one: LastSeen, when: str = "") -> str:
         return f"died of {life.ended_by}{when}{at}."
     # The message of a worker's error holds that worker's traceback, and ends with the original.
     first, *more = [line for line in life.error[1].splitlines() if line.strip()] or [""]
-    message = f"{first} {more[-1]}" if more and "Traceback" in life.error[1] else first
-    message = message if len(message) <= _MESSAGE_CHARACTERS else message[: _MESSAGE_CHARACTERS - 1] + "…"
+    message = _cut(f"{first} {more[-1]}" if more and "Traceback" in life.error[1] else first)
     verb = (
         "crashed" if life.ended_by == "exception" else f"exited with status {life.amount(names.EXIT_STATUS)}"
     )
