@@ -1,203 +1,165 @@
 """How often `otel-gpu report` names a planted fault rightly, and how often it troubles a healthy job.
 
-    python -m benchmarks.diagnosis [--jobs N] [--seed N] [--max-ranks N]
+    python -m benchmarks.diagnosis [--seed N] [--runs N] [--keep FOLDER]
+    python -m benchmarks.diagnosis --rescore FOLDER
 
-The traces are synthetic: `benchmarks/synthetic.py` draws them. It exits with status 1 if a target is missed.
+Each run is `benchmarks/planted.py` in real processes, on gloo or the simulated NCCL. It exits with status 1 if a
+target is missed.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import random
+import subprocess
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from statistics import median
 
-from benchmarks.synthetic import Fault, Job, Shape
-from otel_gpu._analysis.report import analyse
+from otel_gpu._analysis import report
+from otel_gpu._analysis.readers import sources
+from tests import cudasim
 
-MIN_COST = 0.15
+ROOT = Path(__file__).parents[1]
+MIN_COST = 0.10
 MIN_RIGHT = 0.95
-MAX_FALSE_ALARMS = 0.01
-
-SIZES = {
-    1: 8,
-    2: 14,
-    3: 8,
-    4: 20,
-    8: 22,
-    16: 14,
-    32: 7,
-    64: 4,
-    128: 1.5,
-    256: 0.8,
-    1024: 0.7,
-}  # with their odds
-ON_SOME_RANKS = {
-    **dict.fromkeys(
-        ("loader", "forward", "backward", "optimizer", "slow_gpu", "log", "between"), "straggler"
-    ),
-    "throttle": "throttled",
-    "checkpoint": "checkpoint",
-    "gc": "gc_pause",
-    "compile": "recompile",
+MAX_FALSE_ALARMS = 0.02
+HEALTHY = 0.4  # of the runs
+#: With their sizes. A grid needs the simulator's links.
+LAYOUTS = {
+    "single": [1],
+    "ddp": [2, 3, 4],
+    "fsdp2": [2, 4],
+    "tp": [2, 4],
+    "pipeline": [4, 6],
+    "delayed": [2, 3],
 }
-ON_ALL_RANKS = {"loader": "input_bound", "between": "untraced_time", "checkpoint": "checkpoint"}
-ON_ALL_RANKS |= {"gc": "gc_pause", "compile": "recompile"}
-STOPS = {"stuck": "hang", "skip": "hang", "kill": "silent_rank"}
-Verdicts = set[tuple[str, int | None]]  # kinds, each with one culprit or none
+LAYOUTS["grid"] = [4]
+SEVERAL = [name for name in LAYOUTS if name != "single"]
+#: For each fault: its row, its finding, whether one rank has it, and where it can be planted.
+FAULTS = [
+    ("slow_gpu", "One rank is slow", "straggler", True, SEVERAL),
+    ("slow_gpu", "One rank is slow", "straggler", True, SEVERAL),
+    ("loader", "One rank is slow", "straggler", True, ["ddp", "fsdp2", "tp", "grid"]),
+    ("user_code", "One rank is slow", "straggler", True, ["ddp", "fsdp2", "delayed", "grid"]),
+    ("evaluation", "One rank is slow", "straggler", True, ["ddp", "grid"]),
+    ("checkpoint", "One rank is slow", "checkpoint", True, ["ddp", "fsdp2", "tp"]),
+    ("late", "One rank turns slow", "straggler", True, SEVERAL),
+    ("heavy_stage", "A heavy stage", "stage_imbalance", False, ["pipeline"]),
+    ("lengths", "Uneven work", "uneven_work", False, ["ddp", "fsdp2"]),
+    ("moving", "Uneven work", "uneven_work", False, ["ddp", "fsdp2", "tp", "grid"]),
+    ("slowdown", "All ranks turn slow", "slowdown", False, list(LAYOUTS)),
+    ("gradual", "All ranks turn slow", "slowdown", False, list(LAYOUTS)),
+    ("transfers", "Transfers", "communication_bound", False, ["grid"]),
+    ("loader", "All ranks alike", "input_bound", False, ["single", "ddp", "fsdp2", "tp"]),
+    ("between", "All ranks alike", "untraced_time", False, ["single", "ddp", "fsdp2", "tp"]),
+    ("checkpoint", "All ranks alike", "checkpoint", False, ["single", "ddp", "pipeline"]),
+]
+ON_THE_HOST = ("loader", "user_code", "evaluation", "checkpoint", "between")
 
 
-class Case(NamedTuple):
-    title: str
-    shape: Shape
-    faults: tuple[Fault, ...] = ()
-    expected: Verdicts = frozenset()
+def draw(seed: int) -> dict:
+    rng = random.Random(seed)
+    fault, title, kind, one_rank, layouts = (None, "Healthy", None, False, list(LAYOUTS))
+    if rng.random() >= HEALTHY:
+        fault, title, kind, one_rank, layouts = rng.choice(FAULTS)
+    layout = rng.choice(layouts)
+    size, step_ms = rng.choice(LAYOUTS[layout]), rng.uniform(120, 240)
+    backend = "nccl" if layout == "grid" or rng.random() < 0.5 else "gloo"
+    cost = rng.uniform(0.4, 0.7) if fault == "transfers" else 0.12 * 5 ** rng.random()
+    stages, chunks = (size // 2, rng.randint(3, 4)) if layout == "pipeline" else (1, 1)
+    ranks = [rng.randrange(size)] * one_rank
+    if fault == "heavy_stage":  # balancing it saves less than removing the work would
+        ranks, cost = [2 * (stage := rng.randrange(stages)), 2 * stage + 1], rng.uniform(0.35, 0.6)
+    # The forward pass that is queued hides a part of the host's delay.
+    hidden_ms = step_ms / 3 * (backend == "nccl" and fault == "user_code")
+    return {
+        "seed": seed,
+        "title": title,
+        "kind": kind,
+        "fault": fault,
+        "ranks": ranks,
+        "backend": backend,
+        "layout": layout,
+        "size": size,
+        "stages": stages,
+        "chunks": chunks,
+        "steps": rng.randint(20, 30),
+        "step_ms": step_ms,
+        "extra_ms": step_ms * (chunks + stages - 1) / chunks * cost / (1 - cost) + hidden_ms,
+        "noise": rng.choice([0.005, 0.02, 0.05]),
+        "reads_loss": fault in ON_THE_HOST or rng.random() < 0.5,
+    }
 
 
-def draw_shape(rng: random.Random, max_ranks: int) -> Shape:
-    sizes = [size for size in SIZES if size <= max_ranks]
-    (size,) = rng.choices(sizes, [SIZES[size] for size in sizes])
-    tp = rng.choice([n for n in (1, 1, 2, 3, 4, 8) if size % n == 0])
-    pp = rng.choice([n for n in (1, 1, 1, 2, 3, 4) if size // tp % n == 0])
-    return Shape(
-        dp=size // tp // pp,
-        tp=tp,
-        pp=pp,
-        fsdp=rng.random() < 0.3,
-        nccl=rng.random() < 0.6,
-        reads_loss=rng.random() < 0.7,
-        folded=rng.random() < 0.2,
-        layers=rng.randint(1, 4 if size <= 64 else 2),
-        microbatches=rng.randint(2, 4 if size <= 64 else 2) if pp > 1 else 1,
-        steps=rng.randint(16, 60 if size <= 16 else 20),
-        compute_ms=10 ** rng.uniform(1.5, 3.3),
-        noise=rng.choice([0.005, 0.02, 0.05, 0.1]),
-        spread=rng.choice([0, 0.01, 0.03]),
-        pauses=rng.choice([0, 0.005, 0.03]),
-        seed=rng.getrandbits(32),
-    )
+def record(folder: Path, seed: int, runs: int) -> None:
+    folder.mkdir(parents=True)
+    jobs = []
+    for number in range(runs):
+        case = draw(seed * 1_000_003 + number)
+        (folder / f"{number}.json").write_text(json.dumps(case))
+        jobs.append(f"{case['size']} {ROOT / 'benchmarks/planted.py'} {number}.json")
+    settings = {
+        "CUDASIM_DEVICES": "6",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(ROOT),
+    }
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("OTEL_")}
+    command = [sys.executable, ROOT / "tests/analysis/scripts/launcher.py", folder, *jobs]
+    subprocess.run(command, cwd=folder, env=environment | cudasim.environment() | settings, check=True)
 
 
-def draw_delay(rng: random.Random, shape: Shape, kind: str, ranks: frozenset[int] | None) -> Fault:
-    """All the time, for a while, or now and then."""
-    start, period = rng.randrange(2, shape.steps // 2), rng.randint(2, 4)
-    patterns = [
-        None,
-        range(start, start + shape.steps // 3),
-        range(rng.randrange(period) + 2, shape.steps, period),
-    ]
-    steps = patterns[2] if kind in ("checkpoint", "gc", "compile") else rng.choice([None, *patterns])
-    ms = shape.compute_ms * 10 ** rng.uniform(-0.7, 0.4) * (shape.steps / len(steps) if steps else 1)
-    return Fault(kind, ranks, ms, steps and frozenset(steps))
-
-
-def draw_faulty(rng: random.Random, shape: Shape) -> Case:
-    def one_rank(kind: str, taken: frozenset[int] = frozenset()) -> frozenset[int]:
-        ranks = shape.dp * shape.tp if kind == "loader" else shape.size  # only a pipeline's first stage loads
-        return frozenset(
-            [rng.choice([rank for rank in range(ranks) if rank not in taken] or [shape.size - 1])]
+def score(folder: Path) -> bool:
+    runs, right, errors = Counter[str](), Counter[str](), []
+    for path in sorted(folder.glob("*.json"), key=lambda path: int(path.stem)):
+        case, traces = json.loads(path.read_text()), folder / path.stem / "traces"
+        if (folder / path.stem / "failed").exists():
+            sys.exit(f"run {path.stem} failed: see {folder / path.stem / 'output'}")
+        cost = float(path.with_suffix(".cost").read_text()) if case["fault"] else 0
+        findings = report.build(sources.Query([str(traces)]), print).findings
+        found = [(one.kind, one.ranks or []) for one in findings]
+        expected = [(case["kind"], case["ranks"])] * bool(case["fault"])
+        titles = [case["title"], "All faults"][: 1 + len(expected)]
+        if expected and cost < MIN_COST:
+            titles, expected = ["Cost under 10%, so no finding is right too"], found and expected
+        runs.update(titles)
+        right.update(titles * (found == expected))
+        if found != expected:
+            print(f"run {path.stem}, cost {cost:.0%}: {case}", *(one.summary for one in findings), sep="\n  ")
+        elif found and case["fault"] != "heavy_stage":  # its healthy twin has less work, not balanced work
+            errors.append(abs((findings[0].share or 0) - cost))
+    print("| Runs | Count | Exactly the right findings |\n|---|---|---|")
+    for title in sorted(
+        runs, key=lambda title: (title[:4] in ("Heal", "Cost"), title == "All faults", title)
+    ):
+        print(f"| {title} | {runs[title]} | {right[title]} ({right[title] / runs[title]:.0%}) |")
+    if errors:
+        print(
+            f"Shares are off by {100 * median(errors):.1f} points at the median, and {100 * max(errors):.1f} at most."
         )
-
-    titles = (
-        ["All ranks alike"] * 2
-        + ["One rank"] * 5 * (shape.size > 1)
-        + ["Hang or crash"] * 2 * (shape.size > 2)
+    alarms = runs["Healthy"] - right["Healthy"]
+    return (
+        right["All faults"] >= MIN_RIGHT * runs["All faults"] and alarms <= MAX_FALSE_ALARMS * runs["Healthy"]
     )
-    titles += ["Two ranks"] * 2 * (shape.size > 2) + ["One host"] * (shape.size >= 32)
-    title = rng.choice(titles + ["Collections on any rank"] * (shape.size > 1))
-    if title == "Hang or crash":
-        kind = rng.choice(list(STOPS))
-        fault = Fault(kind, one_rank(kind), steps=frozenset([rng.randrange(3, shape.steps - 1)]))
-        return Case(title, shape, (fault,), {(STOPS[kind], *fault.ranks)})
-    if title == "All ranks alike":
-        kind = rng.choice([kind for kind in ON_ALL_RANKS if kind != "loader" or shape.pp == 1])
-        return Case(title, shape, (draw_delay(rng, shape, kind, None),), {(ON_ALL_RANKS[kind], None)})
-    if title == "Collections on any rank":
-        return Case(
-            title,
-            shape,
-            (Fault("gc", frozenset(), shape.compute_ms * rng.uniform(0.3, 2)),),
-            {("gc_pause", None)},
-        )
-    faults = []
-    for _ in range(2 if title == "Two ranks" else 1):
-        kind = rng.choice(["slow_gpu", "throttle", "between"] if title == "One host" else list(ON_SOME_RANKS))
-        ranks = one_rank(kind, faults[0].ranks if faults else frozenset())
-        if title == "One host":
-            ranks = frozenset(range(first := min(ranks) // 8 * 8, first + 8))
-        faults.append(draw_delay(rng, shape, kind, ranks))
-    return Case(
-        title, shape, tuple(faults), {(ON_SOME_RANKS[f.kind], rank) for f in faults for rank in f.ranks}
-    )
-
-
-def costly(case: Case) -> bool:
-    """Whether each fault by itself takes MIN_COST of the wall time, by running the job without it."""
-    if case.title == "Hang or crash":
-        return True
-    healthy, faulty = (Job(case.shape, faults, traced=False).ms for faults in ((), case.faults))
-    alone = (
-        (Job(case.shape, (fault,), traced=False).ms for fault in case.faults) if case.faults[1:] else [faulty]
-    )
-    return all(ms - healthy >= MIN_COST * faulty for ms in alone)
-
-
-def cases(count: int, seed: int, max_ranks: int) -> Iterator[Case]:
-    """As many healthy jobs as faulty ones. In some of the healthy ones, a delay moves from rank to rank."""
-    for number in range(count):
-        rng = random.Random(seed * 1_000_003 + number)
-        shape = draw_shape(rng, max_ranks)
-        if number % 2:
-            while not costly(case := draw_faulty(rng, shape)):
-                shape = replace(shape, seed=rng.getrandbits(32))
-            yield case
-        elif shape.size > 1 and rng.random() < 0.2:
-            yield Case(
-                "Healthy", shape, (Fault("forward", frozenset(), shape.compute_ms * rng.uniform(0.1, 1)),)
-            )
-        else:
-            yield Case("Healthy", shape)
-
-
-def verdicts(shape: Shape, faults: tuple[Fault, ...] = ()) -> Verdicts:
-    spans = Job(shape, faults, recorded=True).spans
-    random.Random(0).shuffle(spans)
-    return {(one.kind, rank) for one in analyse(spans)[0].findings for rank in one.ranks or [None]}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--jobs", type=int, default=400)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--max-ranks", type=int, default=1024)
+    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
+    parser.add_argument("--rescore", type=Path, help="a folder that --keep left")
     args = parser.parse_args()
-    jobs: Counter[str] = Counter()
-    right: Counter[str] = Counter()
-    for number, case in enumerate(cases(args.jobs, args.seed, args.max_ranks)):
-        found = verdicts(case.shape, case.faults)
-        healthy = case.title == "Healthy"
-        large = "Of all these, on 128 to 1,024 ranks" if case.shape.size >= 128 else None
-        for title in filter(None, (case.title, None if healthy else "All faults", large)):
-            jobs[title] += 1
-            right[title] += found == case.expected
-        if found != case.expected:
-            faults = [
-                (f.kind, f.ranks and sorted(f.ranks), round(f.ms), f.steps and len(f.steps))
-                for f in case.faults
-            ]
-            print(
-                f"job {number}: {case.shape} with {faults} gave {sorted(found, key=str)[:8]}", file=sys.stderr
-            )
-    print("| Synthetic jobs | Count | Exactly the right findings |\n|---|---|---|")
-    for title in sorted(
-        jobs, key=lambda title: (title.startswith("Of"), title == "Healthy", title == "All faults", title)
-    ):
-        print(f"| {title} | {jobs[title]} | {right[title] / jobs[title]:.1%} |")
-    missed = right["All faults"] < MIN_RIGHT * jobs["All faults"]
-    return int(missed or jobs["Healthy"] - right["Healthy"] > MAX_FALSE_ALARMS * jobs["Healthy"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (args.rescore or args.keep or Path(scratch, "runs")).resolve()
+        if not args.rescore:
+            record(folder, args.seed, args.runs)
+        return int(not score(folder))
 
 
 if __name__ == "__main__":

@@ -17,5 +17,11 @@ ADVICE = {
         "Read the end of its output, the scheduler's log and its host's kernel log (`dmesg`): SIGKILL, the "
         "out-of-memory killer, a lost host and `os._exit` all end a process without a word."
     ),
+    "core": (
+        "Find what else runs on those cores with `top`, such as a loader's workers or another job. Give each rank "
+        "cores of its own, and check OMP_NUM_THREADS and the container's CPU limit."
+    ),
+    "size": "Give the ranks equal work in each step: pack sequences, or group samples by length and batch by tokens.",
+    "function": "Make that code faster, run it less often, or move it to a thread or a loader's worker.",
     "throttled": "Check that card's cooling and power with `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER`.",
 }

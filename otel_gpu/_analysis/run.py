@@ -12,10 +12,9 @@ from otel_gpu._analysis.runs.attempts import Attempt
 from otel_gpu._analysis.runs.lives import Lives
 from otel_gpu._analysis.store import Role, Store
 from otel_gpu._analysis.summary import Row, Summary
-from otel_gpu._analysis.training import culprits, jobs
-from otel_gpu._analysis.training.culprits import Culprit
-from otel_gpu._analysis.training.delays import Delays
+from otel_gpu._analysis.training import jobs
 from otel_gpu._analysis.training.jobs import Job
+from otel_gpu._analysis.training.losses import Losses
 
 
 class Run:
@@ -51,12 +50,8 @@ class Run:
         return max(last, key=lambda job: job.ms, default=None)
 
     @cached_property
-    def delays(self) -> dict[Job, Delays]:
-        return {job: Delays(job) for job in self.jobs}
-
-    @cached_property
-    def culprits(self) -> dict[Job, list[Culprit]]:
-        return {job: culprits.find(job, delays) for job, delays in self.delays.items()}
+    def losses(self) -> dict[Job, Losses]:
+        return {job: Losses(job) for job in self.jobs}
 
     def unless_all(self, ranks: Collection[int | None]) -> list[int] | None:
         """These ranks as a finding's culprits, which there are none of if all ranks are alike."""

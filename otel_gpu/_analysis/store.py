@@ -1,13 +1,15 @@
-"""The shape and times of every span, by process, in 89 bytes each."""
+"""The shape and times of every span, by process, in 97 bytes each."""
 
 from __future__ import annotations
 
 import math
+import re
 import struct
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from typing import Final, NamedTuple
 
@@ -20,8 +22,9 @@ _GPU_TIME_LOST = ("backlog", "device_error")
 _IN_LABEL = (
     *(names.GPU_DEVICE, names.GPU_STREAM, names.GPU_THROTTLED, names.RUN_ID, names.MODULE_CLASS),
     *(names.OPERATION, names.ASYNC, names.GROUP, names.GROUP_RANKS, names.PEER, names.BACKGROUND),
-    *(names.UNTIMED, names.GPU_UNMEASURED),
+    *(names.UNTIMED, names.GPU_UNMEASURED, names.GPU_OVERLAPPED, names.LOADER_START),
 )
+_TOKENS = names.SCALAR_PREFIX + "tokens"
 _PAIRWISE = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 
 
@@ -59,6 +62,8 @@ class Label(NamedTuple):
     span_role: str = ""  # of work, as in `Span.role`
     untimed: bool = False  # it ran on a device whose time is not measured
     captured: bool = False  # into a CUDA graph, whose replays wait with no span
+    overlapped: bool = False  # its GPU time may include another thread's work
+    starts_loader: bool = False
 
     @property
     def pairwise(self) -> bool:
@@ -76,6 +81,8 @@ class Record(NamedTuple):
     number: int  # a step's, or a collective's in its group; -1 when unknown
     label: int
     state: int
+    size: float  # a step's tokens, a collective's bytes, or the elements of a module's inputs; 0 when unknown
+    core_wait_ms: float
 
     @property
     def trace_id(self) -> str:
@@ -91,7 +98,7 @@ class Record(NamedTuple):
         return self.host_ms if math.isnan(self.gpu_ms) else self.gpu_ms
 
 
-_PACKED = struct.Struct("=qqdf32sqqqIB")
+_PACKED = struct.Struct("=qqdf32sqqqIBff")
 _TIMES = struct.Struct(f"=qq{_PACKED.size - 16}x")
 _record: Callable[[tuple[object, ...]], Record] = partial(tuple.__new__, Record)
 
@@ -106,6 +113,8 @@ class Records:
         #: The positions of the steps, the collectives, and the spans that did not end well.
         self.notable = array("q")
         self.packed = bytearray()
+        #: By a span's id: where Python was sampled in it, as frame, time, and the part of that before a step.
+        self.samples: dict[int, list[tuple[str, float, float]]] = {}
 
     def __len__(self) -> int:
         return len(self.packed) // _PACKED.size
@@ -174,6 +183,11 @@ class Store:
             records.notable.append(len(records))
             records.has_steps |= role == Role.STEP
             number = span.amount(names.STEP if role == Role.STEP else names.SEQUENCE)
+            size = amount(get(_TOKENS if role == Role.STEP else names.PAYLOAD_BYTES))
+        else:
+            size = _elements(inputs) if type(inputs := get(names.INPUTS)) is str else 0
+        if get(names.SAMPLED_FRAMES):
+            records.samples[hash(span.id)] = _samples(span)
         queue_ms = amount(get(names.GPU_QUEUE_MS))
         records.packed += _PACKED.pack(
             span.start,
@@ -186,6 +200,8 @@ class Store:
             -1 if number is None else int(number),
             position,
             state,
+            size or 0,
+            (role == Role.STEP and span.amount(names.HOST_CORE_WAIT_MS)) or 0,
         )
 
     def _position(self, label: Label) -> int:
@@ -199,11 +215,15 @@ def label_of(span: Span) -> Label:
     get = span.attributes.get
     stream = str(get(names.GPU_DEVICE, "")), str(get(names.GPU_STREAM, ""))
     throttled = str(get(names.GPU_THROTTLED, ""))
+    overlapped = get(names.GPU_OVERLAPPED) is True
     if get(names.STEP) is not None:
-        return Label(span.name, Role.STEP, stream, throttled, str(get(names.RUN_ID, "")))
+        return Label(
+            span.name, Role.STEP, stream, throttled, str(get(names.RUN_ID, "")), overlapped=overlapped
+        )
     if (operation := get(names.OPERATION)) is None and span.role != names.WAIT_ROLE:
         background = span.role == names.PREFETCH_ROLE or get(names.BACKGROUND) is True
         label = Label(span.name, Role.WORK, stream, throttled, module_class=module_class(span))
+        label = label._replace(overlapped=overlapped, starts_loader=get(names.LOADER_START) is True)
         return label._replace(background=background, span_role=span.role)
     role = Role.LAUNCH if get(names.ASYNC) is True else Role.FOLDED if get(names.FOLDED) else Role.WAIT
     group, members = str(get(names.GROUP, "")), str(get(names.GROUP_RANKS, ""))
@@ -213,6 +233,23 @@ def label_of(span: Span) -> Label:
     return label._replace(
         untimed=get(names.UNTIMED) is True, captured=get(names.GPU_UNMEASURED) == "graph_capture"
     )
+
+
+@lru_cache(maxsize=4096)
+def _elements(inputs: str) -> float:
+    shapes = re.findall(r"\[(\d[\d, ]*)\]", inputs)
+    return min(2.0**63, sum(math.prod(map(float, re.findall(r"\d+", shape))) for shape in shapes))
+
+
+def _samples(span: Span) -> list[tuple[str, float, float]]:
+    keys = names.SAMPLED_FRAMES, names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS
+    frames, times, between = (
+        one if isinstance(one := span.attributes.get(key), list) else [] for key in keys
+    )
+    return [
+        (sys.intern(str(frame)), amount(ms) or 0, amount(before) or 0)
+        for frame, ms, before in zip(frames, times, between or [0] * len(frames), strict=False)
+    ]
 
 
 def _state(span: Span) -> int:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import diagnosis
 from benchmarks.synthetic import FAULTS, Fault, Job, Shape
 from otel_gpu._analysis.renderers import terminal
 from otel_gpu._analysis.report import analyse
@@ -22,6 +21,8 @@ SHAPES = {
     "fsdp in a pipeline": Shape(dp=2, pp=2, fsdp=True, nccl=True, layers=3, microbatches=3),
     "all three": Shape(dp=2, tp=2, pp=2, microbatches=3, nccl=True),
 }
+KINDS = {"throttle": "throttled", "checkpoint": "checkpoint", "gc": "gc_pause", "compile": "recompile"}
+STOPS = {"stuck": "hang", "skip": "hang", "kill": "silent_rank"}
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
@@ -45,11 +46,11 @@ def test_each_culprit_is_named_with_its_own_delay_and_no_victim(shape):
 
 
 @each_shape
-def test_now_and_then_and_for_a_while_are_enough_but_moving_around_is_not(shape):
+def test_now_and_then_and_for_a_while_are_enough_and_a_moving_delay_has_no_culprit(shape):
     assert verdicts(Job(shape, (on(1, "backward", 200, range(3, 20, 5)),)).spans) == [("straggler", [1])]
     (finding,) = findings(Job(shape, (on(1, "optimizer", 100, range(8, 14)),)).spans)
     assert "from step 8 to 13" in finding.summary
-    assert verdicts(Job(shape, (Fault("forward", frozenset(), 100),)).spans) == []
+    assert verdicts(Job(shape, (Fault("forward", frozenset(), 100),)).spans) == [("uneven_work", None)]
 
 
 @pytest.mark.parametrize("size", [3, 4])
@@ -69,18 +70,18 @@ def test_work_that_a_pipelines_bubble_hides_is_not_blamed():
     assert verdicts(Job(shape, (on(0, "between", 35),)).spans) == [("straggler", [0])]
 
 
-@pytest.mark.parametrize("kind", ["throttle", "checkpoint", "gc", "compile"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_rank_that_is_late_through_a_known_cause_gets_its_kind(kind):
     spans = Job(Shape(), (on(2, kind, 150, range(4, 20, 3)),)).spans
-    assert verdicts(spans) == [(diagnosis.ON_SOME_RANKS[kind], [2])]
+    assert verdicts(spans) == [(KINDS[kind], [2])]
 
 
 @each_shape
 @pytest.mark.parametrize("recorded", [True, False])
-@pytest.mark.parametrize("kind", diagnosis.STOPS)
+@pytest.mark.parametrize("kind", STOPS)
 def test_a_chain_of_waits_is_followed_to_its_start(shape, kind, recorded):
     assert verdicts(Job(replace(shape, steps=16), (on(2, kind, steps=[14]),), recorded=recorded).spans) == [
-        (diagnosis.STOPS[kind], [2])
+        (STOPS[kind], [2])
     ]
 
 
@@ -109,13 +110,6 @@ def test_a_rank_whose_spans_end_early_is_silent(lost_steps, expected):
     )
 
 
-def test_random_jobs_get_exactly_their_findings():
-    cases = list(diagnosis.cases(30, seed=0, max_ranks=4))
-    assert [diagnosis.verdicts(case.shape, case.faults) for case in cases] == [
-        case.expected for case in cases
-    ]
-
-
 def test_a_folder_of_the_first_release_still_names_its_straggler():
     result = report(Path(__file__).with_name("release-0.1"))
     assert [(one["kind"], one["ranks"], one["span"]) for one in result["findings"]] == [
@@ -137,7 +131,7 @@ def test_a_rank_that_evaluates_while_the_others_wait_is_no_hang():
 @pytest.mark.parametrize("seed", range(60))
 def test_damaged_spans_never_break_the_report(seed):
     rng = random.Random(seed)
-    shape = replace(diagnosis.draw_shape(rng, 4), steps=8, layers=1)
+    shape = replace(rng.choice([Shape(dp=1), *SHAPES.values()]), steps=8, layers=1, seed=seed)
     spans = Job(shape, (on(0, rng.choice(list(FAULTS)), 100, [3, 5, 6]),), recorded=seed % 2).spans
     keys = [value for name, value in vars(names).items() if name.isupper()]
     values = [0, 1, -1, 2**62, 1e300, "NaN", "", "0-9999999", True, [1], "timeout", "OutOfMemoryError"]

@@ -5,40 +5,52 @@ from __future__ import annotations
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.advice import ADVICE
+from otel_gpu._analysis.findings import pace
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import MIN_SHARE, Curves, Finding, Result, Section, Shares, Text
 from otel_gpu._analysis.run import Analysis, Run
+from otel_gpu._analysis.training import clues
 from otel_gpu._analysis.training.culprits import KINDS, MIN_DELAY_MS
 from otel_gpu._analysis.training.curves import StepValues
-from otel_gpu._analysis.training.delays import usual
-from otel_gpu._analysis.training.jobs import MIN_STEPS, Job, Step
-from otel_gpu._analysis.training.places import BETWEEN_STEPS, CATEGORIES
+from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
+from otel_gpu._analysis.training.losses import Losses
+from otel_gpu._analysis.training.places import BETWEEN_STEPS, CATEGORIES, LOADER_START
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
-_KINDS = {"data": "input_bound", "untraced": "untraced_time", **KINDS}
-_SUBJECTS = {
-    "data": "Waiting for data",
-    "untraced": "Code between steps that is in no span",
-    "checkpoint": "Checkpointing",
-    "compile": "Compiling after the warm-up",
-    "gc": "Python's garbage collector",
-}
-_ADVICE = ADVICE | {
-    "input_bound": (
+_KINDS = {"data": "input_bound", "untraced": "untraced_time", "model": "model_loading", **KINDS}
+#: What to call a cost and what to do about it, by the role of the span that has most of it.
+_TEXTS = {
+    names.DATA_ROLE: (
+        "Waiting for data",
         "Give the DataLoader more num_workers, with pin_memory=True and persistent_workers=True, or prepare "
-        "the samples ahead of the run."
+        "the samples ahead of the run.",
     ),
-    "untraced_time": (
-        "Put otel_gpu.span() around what the loop does between steps, such as logging, metrics or making a "
-        "batch, to see which it is."
+    LOADER_START: (
+        "Waiting for the loader at each epoch's start",
+        "Give the DataLoader persistent_workers=True, so that its workers start only once. If it has that, make "
+        "the epochs longer.",
     ),
+    names.LOAD_ROLE: (
+        "Loading files in the training loop",
+        "Load them in a Dataset, under a DataLoader with num_workers, or keep them in memory.",
+    ),
+    names.MODEL_ROLE: (
+        "Loading and moving a model's weights",
+        "Load the model once, and leave it on its device. If it does not fit there, move it less often.",
+    ),
+    names.SAVE_ROLE: ("Checkpointing", ADVICE["checkpoint"]),
+    names.COMPILE_ROLE: ("Compiling after the warm-up", ADVICE["recompile"]),
+    names.GC_ROLE: ("Python's garbage collector", ADVICE["gc_pause"]),
+    "": ("Code between steps that is in no span", ADVICE["function"]),
 }
+#: A busy host can pause a process anywhere, once. These are never chance.
+_DELIBERATE = (names.SAVE_ROLE, names.COMPILE_ROLE, names.MODEL_ROLE, LOADER_START)
 _RATES = ("tokens", "samples", "flops")
 _MIN_ITERATIONS = MIN_STEPS - 2
 
@@ -55,73 +67,33 @@ class Budget:
     rates: dict[str, float] | None  # per second, over all ranks
 
 
-@dataclass
-class _Cost:
-    """Of one cause, for each step."""
-
-    ms: array[float] = field(default_factory=lambda: array("d"))
-    longest: tuple[float, Step] | None = None
-
-
 class _Account:
     """The wall time of one job."""
 
-    def __init__(self, run: Run, job: Job) -> None:
+    def __init__(self, job: Job) -> None:
         self.wall_ms = self.warm_up_ms = 0.0
-        self.totals = dict.fromkeys(CATEGORIES, 0.0)
-        self.costs: dict[str, _Cost] = defaultdict(_Cost)
+        #: By place, as the mean over the ranks.
+        self.times: dict[int, float] = defaultdict(float)
         #: By the steps' name: their numbers and iteration times.
         self.loops: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
-        self._job, self._worst = job, run.delays[job].worst
-        self._named = {(one.rank, p) for one in run.culprits[job] if one.costly for p in one.phases}
-        self._categories = [place.category for place in job.places]
-        whole = sum(_is_whole(step) for step, _ in zip(job.steps(), range(1000), strict=False))
+        self.positions: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        whole = sum(step.whole for step, _ in zip(job.steps(), range(1000), strict=False))
         #: Sampling can leave too few steps that follow each other. The time between steps is unknown then.
         self.sees_gaps = whole >= MIN_STEPS or (whole and not job.sampled)
         for step in job.steps():
+            ranks = [rank for rank in step.iterations if rank in job.detailed]
             if step.warm_up or (step.position == 0 and self.sees_gaps):
                 self.warm_up_ms += step.ms
-            elif _is_whole(step) or not self.sees_gaps:
-                self._add(step)
-
-    def _add(self, step: Step) -> None:
-        ranks = [rank for rank in step.iterations if rank in self._job.detailed]
-        if not ranks:
-            return
-        ms = step.ms
-        self.wall_ms += ms
-        self.loops[step.name][0].append(step.record.number)
-        self.loops[step.name][1].append(ms)
-        times: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(ranks))
-        for at, rank in enumerate(ranks):
-            for place, place_ms in step.iterations[rank].times.items():
-                times[self._categories[place]][at] += place_ms
-        late_rank, late_in = self._worst.get(step.position, (0, {}))
-        for category, by_rank in times.items():
-            self.totals[category] += sum(by_rank) / len(ranks)
-            # A host that is not timed against its GPU sits out the others in whatever line comes next.
-            # So does a graph's replay.
-            if category in _KINDS and not (
-                category == "untraced" and self._job.blind in ("untimed", "captured")
-            ):
-                # What all ranks lose, and what the last one adds unless it has a finding of its own.
-                cost_ms = usual(by_rank)
-                for phase, late_ms in late_in.items():
-                    cost_ms += late_ms * (
-                        phase.category == category and (late_rank, phase) not in self._named
-                    )
-                cost = self.costs[category]
-                cost.ms.append(cost_ms)
-                if cost.longest is None or cost_ms > cost.longest[0]:
-                    cost.longest = cost_ms, step
-
-    @property
-    def iterations(self) -> int:
-        return sum(len(numbers) for numbers, _ in self.loops.values())
-
-
-def _is_whole(step: Step) -> bool:
-    return all(iteration.whole for iteration in step.iterations.values())
+            elif ranks and (step.whole or not self.sees_gaps):
+                self.wall_ms += (step_ms := step.ms)
+                self.loops[step.name][0].append(step.record.number)
+                self.loops[step.name][1].append(step_ms)
+                self.positions[step.name].append(step.position)
+                for rank in ranks:
+                    for place, ms in step.iterations[rank].times.items():
+                        self.times[place] += ms / len(ranks)
+        self.counted = [position for each in self.positions.values() for position in each]
+        self.main_loop = max(self.loops, key=lambda name: sum(self.loops[name][1]), default="")
 
 
 class WallTime(Analysis):
@@ -143,29 +115,41 @@ class WallTime(Analysis):
                 self._recompiles[str(function or "a function"), str(reason)] += 1
 
     def finish(self, run: Run) -> Result:
-        accounts = {job: _Account(run, job) for job in run.jobs}
-        findings = [one for job, account in accounts.items() for one in self._findings(run, job, account)]
+        accounts = {job: _Account(job) for job in run.jobs}
+        findings = [
+            replace(finding, summary=run.which(job) + finding.summary)
+            for job, account in accounts.items()
+            for finding in self._findings(job, run.losses[job], account)
+        ]
         if (job := run.main_job) is None:
             return Result()
         account = accounts[job]
         unknowns = []
-        if account.iterations < _MIN_ITERATIONS:
+        if len(account.counted) < _MIN_ITERATIONS:
             unknowns.append(f"What slows the steps cannot be told from fewer than {MIN_STEPS} finished ones.")
         if job.sampled:
             unknowns.append(
                 "Some steps are missing, so time between steps is not judged. Trace a run with no sampling for that."
             )
+        if overlapped := len(run.losses[job].survey.overlapped):
+            unknowns.append(
+                f"In {counted(overlapped, 'step')} another thread's span was open on the GPU, so the times may "
+                "include its work. They are not judged for stragglers, uneven work or a slowdown."
+            )
         if not account.wall_ms:
             return Result(findings, unknowns=unknowns)
         budget = self._budget(job, account)
         curves = self._values.curves(job, budget.step_name, *account.loops[budget.step_name])
-        blocks = Text([run.which(job) + _describe(budget, account)]), Shares(budget.shares), Curves(curves)
+        lines = [run.which(job) + _describe(budget, account), *_own_code(job, account)]
+        blocks = Text(lines), Shares(budget.shares), Curves(curves)
         return Result(findings, Section("budget", "Wall time", blocks), unknowns, {"budget": budget})
 
     def _budget(self, job: Job, account: _Account) -> Budget:
-        name = max(account.loops, key=lambda name: sum(account.loops[name][1]))
+        name = account.main_loop
         numbers, times = account.loops[name]
-        totals = dict(account.totals)
+        totals = dict.fromkeys(CATEGORIES, 0.0)
+        for place, ms in account.times.items():
+            totals[job.places[place].category] = totals.get(job.places[place].category, 0) + ms
         if job.blind:
             totals["compute"] += totals.pop("communication")
         total = sum(totals.values())
@@ -182,34 +166,51 @@ class WallTime(Analysis):
             rates={rate: count * per_second for rate, count in per_step.items() if count} or None,
         )
 
-    def _findings(self, run: Run, job: Job, account: _Account) -> Iterator[Finding]:
-        if account.iterations < _MIN_ITERATIONS:
+    def _findings(self, job: Job, losses: Losses, account: _Account) -> Iterator[Finding]:
+        if len(account.counted) < _MIN_ITERATIONS or not account.wall_ms:
             return
-        for category, cost in account.costs.items():
-            if cost.longest is None or (category == "untraced" and job.sampled):
-                continue
-            total, (longest_ms, example) = sum(cost.ms), cost.longest
-            # A busy host can pause a process anywhere, once. A checkpoint or a compile is never chance.
-            share, sure_ms = total / account.wall_ms, total
-            sure_share = share
-            if category not in ("checkpoint", "compile"):
-                sure_ms = total - longest_ms
-                sure_share = sure_ms / max(account.wall_ms - example.ms, 1e-9)
-            if min(share, sure_share) < MIN_SHARE or sure_ms < MIN_DELAY_MS * account.iterations:
-                continue
-            large = [ms for ms in cost.ms if ms >= total / account.iterations / 2]
-            when = f"in {len(large):,} of {counted(account.iterations, 'step')}"
-            if len(large) >= 0.9 * account.iterations:
-                when = "a step"
-            summary = (
-                f"{run.which(job)}{_SUBJECTS[category]} takes {phrases.percent(share)} of the time, "
-                f"{duration(median(large))} {when}{self._reason() if category == 'compile' else ''}."
-            )
-            kind, record = _KINDS[category], example.record
-            span = _span(job, example, category)
-            yield Finding(
-                kind, summary, _ADVICE[kind], record.trace_id, None, span, record.number, min(1, share)
-            )
+        explained = ["uneven", "links"]
+        for category in _KINDS:
+            # A host that is not timed against its GPU sits out the others in whatever line comes next.
+            # So does a graph's replay.
+            unseen = category == "untraced" and (job.sampled or job.blind in ("untimed", "captured"))
+            if (
+                category in losses.saved
+                and not unseen
+                and (found := self._cost(job, losses, account, category))
+            ):
+                explained.append(category)
+                yield found
+        yield from pace.findings(job, losses, account.positions[account.main_loop], explained)
+
+    def _cost(self, job: Job, losses: Losses, account: _Account, category: str) -> Finding | None:
+        saved, steps = losses.saved[category], len(account.counted)
+        places = [
+            (ms, job.places[at]) for at, ms in account.times.items() if job.places[at].category == category
+        ]
+        example = job.step(max(account.counted, key=saved.__getitem__))
+        if not (places and example):
+            return None
+        place, total = max(places)[1], sum(saved[position] for position in account.counted)
+        sure_ms, sure_wall_ms, share = total, account.wall_ms, total / account.wall_ms
+        if place.role not in _DELIBERATE:
+            sure_ms, sure_wall_ms = total - saved[example.position], account.wall_ms - example.ms
+        if share < MIN_SHARE or sure_ms < max(MIN_SHARE * sure_wall_ms, MIN_DELAY_MS * steps):
+            return None
+        large = [saved[position] for position in account.counted if saved[position] >= total / steps / 2]
+        when = "a step" if len(large) >= 0.9 * steps else f"in {len(large):,} of {counted(steps, 'step')}"
+        (subject, advice), why = _TEXTS[place.role], self._reason() if category == "compile" else ""
+        if category == "untraced":
+            function = _function(job, account, BETWEEN_STEPS)
+            why = f", mostly in {function}" * bool(function)
+            advice = advice if function else f"Look at what the loop does there, such as logging. {advice}"
+        summary = (
+            f"{subject} takes {phrases.percent(share)} of the time, {duration(median(large))} {when}{why}."
+        )
+        span, record = None if category == "untraced" else place.phase.name, example.record
+        return Finding(
+            _KINDS[category], summary, advice, record.trace_id, None, span, record.number, min(1, share)
+        )
 
     def _reason(self) -> str:
         for (function, reason), _ in self._recompiles.most_common(1):
@@ -219,10 +220,15 @@ class WallTime(Analysis):
         return ""
 
 
-def _span(job: Job, step: Step, category: str) -> str | None:
-    times = ((ms, job.places[at]) for one in step.iterations.values() for at, ms in one.times.items())
-    name = max((ms, place.phase.name) for ms, place in times if place.category == category)[1]
-    return None if name == BETWEEN_STEPS else name
+def _function(job: Job, account: _Account, span: str) -> str:
+    ranks, positions = clues.spread(sorted(job.detailed), 4), clues.spread(account.counted, 2000)
+    return clues.function(span, job.iterations(ranks, positions))
+
+
+def _own_code(job: Job, account: _Account) -> Iterator[str]:
+    share = account.times[job.places.step(name := account.main_loop)] / account.wall_ms
+    if share >= MIN_SHARE and (function := _function(job, account, name)):
+        yield f"{phrases.percent(share)} of it is in the step but in no other span, mostly in {function}."
 
 
 def _describe(budget: Budget, account: _Account) -> str:

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.advice import ADVICE
+from otel_gpu._analysis.findings import balance
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import MIN_SHARE, Finding, RankMap, RankTimes, Result, Section, Text
 from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.store import Role
-from otel_gpu._analysis.training.chance import MIN_LATE_STEPS
-from otel_gpu._analysis.training.culprits import MIN_DELAY_MS, Culprit
+from otel_gpu._analysis.training.culprits import Culprit
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
 from otel_gpu._analysis.training.places import BETWEEN_STEPS
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
 _MAP_ROWS = 60
-#: Past so many culprits with one cause, such as all ranks of a host, they share a finding.
-_NAMED_APART = 4
 _BLIND = {
     "untimed": "the collectives run on a device whose time is not measured, as under ROCm",
     "captured": "collectives were captured into a CUDA graph, whose replays wait with no span",
@@ -51,35 +49,46 @@ class Stragglers(Analysis):
         self._untraced_collectives = True
 
     def finish(self, run: Run) -> Result:
-        everyone = [(job, one) for job, culprits in run.culprits.items() for one in culprits]
+        everyone = [(job, one) for job, losses in run.losses.items() for one in losses.culprits]
+        steps = {job: losses.survey.steps_compared for job, losses in run.losses.items()}
         stragglers = [
             Straggler(
-                one.rank,
+                rank,
                 one.span,
                 round(one.delay_ms, 3),
                 round(one.span_excess_ms, 3),
                 one.late_steps,
-                one.steps_compared,
+                steps[job],
                 job.run_id or None,
             )
-            for job, one in sorted(everyone, key=lambda pair: (-pair[1].delay_ms, pair[1].rank))
+            for job, one in sorted(everyone, key=lambda pair: (-pair[1].delay_ms, pair[1].ranks))
+            for rank in one.ranks
         ]
-        compared: set[int] = set()
-        for delays in run.delays.values():
-            compared.update(
-                *(delays.ranks[name] for name, count in delays.steps.items() if count >= MIN_STEPS)
-            )
+        compared = {rank for job in run.jobs if steps[job] >= MIN_STEPS for rank in job.compared}
         json = {"stragglers": stragglers, "ranks_compared": len(compared)}
         ranks = {rank for rank, _ in run.store.processes if rank is not None}
         if len(ranks) < 2:
             return Result(json=json)
-        findings = [finding for job in run.jobs for finding in _findings(run, job)]
-        notes = [run.which(job) + _sentence([one]) for job, one in everyone if not one.costly][:8]
+        findings = [
+            replace(finding, summary=run.which(job) + finding.summary)
+            for job, losses in run.losses.items()
+            for finding in (
+                *(_finding(one, steps[job]) for one in losses.culprits if one.costly),
+                *balance.findings(job, losses),
+            )
+        ]
+        notes = [run.which(job) + _sentence(one, steps[job]) for job, one in everyone if not one.costly][:8]
         if compared and not everyone:
             notes.append(
                 f"No straggler: none of {len(compared):,} ranks keeps the others waiting consistently."
             )
-        notes += [run.which(job) + line for job in run.jobs for line in _unassigned(run, job)]
+        for job, losses in run.losses.items():
+            if losses.share("uneven") >= MIN_SHARE and all(one.kind != "uneven_work" for one in findings):
+                notes.append(
+                    f"{run.which(job)}Waiting for whichever rank is last takes "
+                    f"{phrases.percent(losses.share('uneven'))} of the time, but mostly in one or two steps or "
+                    "for a CPU core, as on any busy host."
+                )
         culprits = {rank for finding in findings for rank in finding.ranks or ()}
         section = Section("ranks", "By rank", [RankMap(_rank_times(run), culprits), Text(notes)])
         return Result(findings, section, list(self._unknowns(run, ranks, compared)), json)
@@ -91,15 +100,15 @@ class Stragglers(Analysis):
                     f"{run.which(job)}Stragglers and the share of communication cannot be told: {why}. "
                     "Waiting for other ranks counts as compute, or as whatever else it holds up."
                 )
-        elif not compared and any(any(delays.steps.values()) for delays in run.delays.values()):
+        elif not compared and any(losses.survey.steps_compared for losses in run.losses.values()):
             yield f"Stragglers cannot be told from fewer than {MIN_STEPS} steps."
-        elif not compared:
+        elif not compared and not any(losses.survey.overlapped for losses in run.losses.values()):
             yield (
                 f"Stragglers cannot be told: that takes {MIN_STEPS} steps in which two ranks have a "
                 "gradient_wait or collective span. `otel-gpu run`, or otel_gpu.step() with "
                 "otel_gpu.instrument(), makes those."
             )
-        elif left_out := len(ranks - compared):
+        elif compared and (left_out := len(ranks - compared)):
             yield f"{counted(left_out, 'rank')} exported no waits and could not be judged (see OTEL_GPU_RANKS)."
         if self._untraced_collectives:
             yield (
@@ -108,39 +117,43 @@ class Stragglers(Analysis):
             )
 
 
-def _findings(run: Run, job: Job) -> Iterator[Finding]:
-    alike: dict[tuple[str, str], list[Culprit]] = defaultdict(list)
-    for one in run.culprits[job]:
-        if one.costly:
-            alike[one.kind, one.span].append(one)
-    for culprits in alike.values():
-        for named in [culprits] if len(culprits) > _NAMED_APART else [[one] for one in culprits]:
-            worst = named[0]
-            yield Finding(
-                worst.kind,
-                run.which(job) + _sentence(named),
-                _advice(worst),
-                worst.example.record.trace_id,
-                sorted({one.rank for one in named}),
-                worst.span,
-                worst.example.record.number,
-                worst.share,
-            )
+def _finding(culprit: Culprit, steps: int) -> Finding:
+    record = culprit.example.record
+    text = _sentence(culprit, steps), _advice(culprit)
+    return Finding(
+        culprit.kind,
+        *text,
+        record.trace_id,
+        sorted(culprit.ranks),
+        culprit.span,
+        record.number,
+        culprit.share,
+    )
 
 
-def _sentence(culprits: list[Culprit]) -> str:
-    worst, several = culprits[0], len(culprits) > 1
-    when = f"{worst.late_steps:,} of {worst.steps_compared:,} steps"
-    if worst.late_steps == 1:
-        when = f"step {worst.first_step}"
-    elif worst.last_step - worst.first_step < 0.75 * worst.steps_compared:
-        when += f", from step {worst.first_step} to {worst.last_step}"
-    where = "between steps" if worst.span == BETWEEN_STEPS else f"in {worst.span}"
-    why = f", on a GPU that is throttled ({worst.throttled})" if worst.kind == "throttled" else ""
+def _sentence(culprit: Culprit, steps: int) -> str:
+    several, share = bool(culprit.ranks[1:]), f"{phrases.percent(culprit.share)} of the time"
+    when = f"in {culprit.late_steps:,} of {steps:,} steps"
+    if culprit.lasting:
+        when, share = (
+            f"in {counted(culprit.late_steps, 'step')} since step {culprit.first_step}",
+            f"{share} since",
+        )
+    elif culprit.late_steps == 1:
+        when = f"in step {culprit.first_step}"
+    elif culprit.last_step - culprit.first_step < 0.75 * steps:
+        when += f", from step {culprit.first_step} to {culprit.last_step}"
+    where = "between steps" if culprit.span == BETWEEN_STEPS else f"in {culprit.span}"
+    if culprit.function:
+        where = f"{'between steps, ' * (culprit.span == BETWEEN_STEPS)}in {culprit.function}"
+    why = f", on a GPU that is throttled ({culprit.throttled})" if culprit.throttled else ""
+    if culprit.category == "evaluation":
+        why += ". It evaluates alone while the others wait" * culprit.alone
+    elif culprit.cause[1]:
+        why += f". {f'Rank {culprit.ranks[0]}' if several else 'It'} {culprit.cause[1]}"
     return (
-        f"{phrases.ranks({one.rank for one in culprits}).capitalize()} {'hold' if several else 'holds'} the "
-        f"others up by {'up to ' * several}{duration(worst.delay_ms)} in {when} "
-        f"({phrases.percent(worst.share)} of the time), working {duration(worst.span_excess_ms)} longer "
+        f"{phrases.ranks(culprit.ranks).capitalize()} {'hold' if several else 'holds'} the others up by "
+        f"{duration(culprit.delay_ms)} {when} ({share}), working {duration(culprit.span_excess_ms)} longer "
         f"{where}{why}."
     )
 
@@ -148,35 +161,20 @@ def _sentence(culprits: list[Culprit]) -> str:
 def _advice(culprit: Culprit) -> str:
     if culprit.kind != "straggler":
         return ADVICE[culprit.kind]
-    if any(phase == ("data", culprit.span) for phase in culprit.phases):
+    if culprit.category == "evaluation":
+        return "Share the evaluation evenly among all ranks, with a DistributedSampler, or run it in another job."
+    if culprit.cause[0]:
+        return ADVICE[culprit.cause[0]]
+    if culprit.category == "data":
         return "Look at this rank's shard of the data, its disk or network mount, and its host's free cores."
+    if culprit.function:
+        return ADVICE["function"]
     if culprit.span in (BETWEEN_STEPS, culprit.example.name):
-        return (
-            "Look for what only this rank does there, such as logging, and put otel_gpu.span() around it. "
-            "Then move it to a thread, or do it less often."
-        )
+        return "Look for what only this rank does there, such as logging. Move it to a thread, or do it less often."
     return (
-        "Compare this rank's input sizes and its share of the model with the others'. If they are alike, run "
-        "it on another GPU or host, and see whether the delay moves along."
+        "Run this rank on another GPU or host, and see whether the delay moves along. If it does not, compare its "
+        "inputs and its share of the model with the others'."
     )
-
-
-def _unassigned(run: Run, job: Job) -> Iterator[str]:
-    """Delays that are worth knowing of, although no rank can be blamed for them."""
-    delays, named = run.delays[job], {one.rank for one in run.culprits[job]}
-    ms: dict[int, list[float]] = defaultdict(list)
-    for rank, phases in delays.worst.values():
-        if rank not in named and (delay := sum(phases.values())) >= MIN_DELAY_MS:
-            ms[rank].append(delay)
-    total = sum(map(sum, ms.values()))
-    if max(delays.steps.values(), default=0) < MIN_STEPS or total < MIN_SHARE * delays.wall_ms or not ms:
-        return
-    cost = f"{phrases.percent(total / delays.wall_ms)} of the time"
-    rank = max(ms, key=lambda rank: sum(ms[rank]))
-    if sum(sorted(ms[rank])[1 - MIN_LATE_STEPS :]) > total / 2:
-        yield f"Delays take {cost}, mostly in one or two steps of rank {rank}: too few to tell from chance."
-    else:
-        yield f"Waiting for whichever rank is last takes {cost}, but that is no one rank more than by chance."
 
 
 def _means(job: Job) -> list[RankTimes]:
@@ -200,7 +198,7 @@ def _means(job: Job) -> list[RankTimes]:
 def _rank_times(run: Run) -> list[RankTimes]:
     job = run.main_job
     rows = (_means(job) if job and len(job.tracks) > 1 else []) or list(_medians(run))
-    blamed = {one.span for culprits in run.culprits.values() for one in culprits}
+    blamed = {one.span for losses in run.losses.values() for one in losses.culprits}
     rows.sort(key=lambda row: (-max(row.ms.values()), row.name))
     return [row for i, row in enumerate(rows) if i < _MAP_ROWS or row.name in blamed]
 

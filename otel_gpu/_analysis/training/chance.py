@@ -43,7 +43,8 @@ def outliers(
             odds = _log_odds(sum(own), others, len(suspects), len(rest))
             nearly_as_long = counts(threshold / _FAR_LONGER)[1]
             far_longer = nearly_as_long <= (min(own) - MIN_LATE_STEPS + 2) // 3
-            far_longer &= threshold >= long_ms or min(own) >= _MIN_SHORT_DELAYS
+            lopsided = _log_odds(sum(own), nearly_as_long, len(suspects), len(rest)) < _WITH_LENGTH
+            far_longer &= threshold >= long_ms or (min(own) >= _MIN_SHORT_DELAYS and lopsided)
             if odds < _BY_COUNT or (far_longer and (len(suspects) == 1 or odds < _WITH_LENGTH)):
                 return True
         return False

@@ -2,187 +2,209 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from otel_gpu._analysis import onset
 from otel_gpu._analysis.results import MIN_SHARE
-from otel_gpu._analysis.training import chance
-from otel_gpu._analysis.training.delays import Delays, Series
+from otel_gpu._analysis.training import chance, clues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job, Step
-from otel_gpu._analysis.training.places import Phase
+from otel_gpu._analysis.training.places import BETWEEN_STEPS, Phase
+from otel_gpu._analysis.training.replay import Mend, Work, replay
+from otel_gpu._analysis.training.survey import Series, Survey
+from otel_gpu._model import names
 
 #: The kind of finding for a rank that is late through each cause. Late in any other way, it is a straggler.
 KINDS = {"checkpoint": "checkpoint", "compile": "recompile", "gc": "gc_pause"}
 MIN_DELAY_MS = 1.0
+#: Past so many culprits with one cause, such as all ranks of a host, they share a finding.
+NAMED_APART = 4
 _MIN_SHARE = 0.05
-_MIN_SHARE_OF_WORK = 0.15
+_MIN_SHARE_OF_REST = 0.15
 _MIN_SHARE_IN_PHASE = 0.01
 _LONG = 0.25  # of an iteration
 _STEPS_LOOKED_AT = 25
+_STEPS_SAMPLED = 1000
 _PEERS_LOOKED_AT = 7
+
+
+@dataclass(eq=False)
+class Suspect:
+    """Ranks that work longer than their peers, for one kind of cause. Calling it mends that."""
+
+    kind: str
+    peers: list[int]
+    #: By rank, phase and position. The worst rank is first.
+    excess: dict[int, dict[Phase, dict[int, float]]]
+    noise_ms: float = 0.0  # the longest excess of a rank that is not to blame
+    delays: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # the worst rank's
+
+    def __call__(self, step: Step, work: Work) -> None:
+        for rank, phases in self.excess.items():
+            for phase, by_position in phases.items():
+                if step.position in by_position:
+                    work[rank][phase] -= by_position[step.position]
 
 
 @dataclass(frozen=True)
 class Culprit:
-    rank: int
+    suspect: Suspect
+    ranks: list[int]  # the worst first
     kind: str
-    phases: frozenset[Phase]
+    category: str  # of the phase with most of its extra work
+    alone: bool  # whether its peers do not have that phase at all
     span: str
     span_excess_ms: float
     delay_ms: float  # the median, in the steps in which it is late
     late_steps: int
-    steps_compared: int
     first_step: int
     last_step: int
+    #: Whether it turned slow and still is. Its share is then of the time since.
+    lasting: bool
     share: float
     #: Whether it is worth a finding.
     costly: bool
     example: Step
+    function: str
+    cause: tuple[str, str]
     throttled: str
 
 
-@dataclass
-class _Case:
-    phases: set[Phase] = field(default_factory=set)
-    cost_ms: float = 0.0
-    noise_ms: float = 0.0  # the longest delay of a rank that is not to blame
-    delays: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by position
+def find(job: Job, survey: Survey) -> list[Culprit]:
+    """Each is charged with what it would cost if the others were mended, so that two can't cover for each other."""
+    suspects = _suspects(job, survey) if survey.steps_compared >= MIN_STEPS else []
+    if not suspects:
+        return []
+    scenarios: list[list[Mend]] = [
+        [survey.links.level, *(s for s in suspects if s is not one)] for one in (None, *suspects)
+    ]
+    mended, *lengths = replay(job, scenarios)
+    slow = {rank for one in suspects for rank in one.excess}
+    found = (
+        _judge(job, survey, one, each, mended, slow) for one, each in zip(suspects, lengths, strict=True)
+    )
+    return sorted(filter(None, found), key=lambda one: (-one.share, one.ranks))
 
 
-def find(job: Job, delays: Delays) -> list[Culprit]:
-    cases: dict[tuple[str, int, str], _Case] = defaultdict(_Case)
-    for (name, phase), series in delays.series.items():
-        if delays.steps[name] < MIN_STEPS:
-            continue
-        ranks = delays.ranks[name]
-        named = _late_ranks(phase, series, ranks, delays)
-        # Noise makes every rank a little late.
-        luck_ms = median(sum(series[r].ms) if r in series else 0 for r in ranks.difference(named))
+def _suspects(job: Job, survey: Survey) -> list[Suspect]:
+    by_rank: dict[tuple[int, str], Suspect] = {}
+    for (index, phase), series in survey.excess.items():
+        peers, kind = job.peers[index], KINDS.get(phase.category, "straggler")
+        named = _late_ranks(phase, series, peers, survey)
         noise_ms = max((max(one.ms) for rank, one in series.items() if rank not in named), default=0)
         for rank in named:
-            case = cases[name, rank, KINDS.get(phase.category, "straggler")]
-            case.phases.add(phase)
-            case.noise_ms += noise_ms
-            case.cost_ms += sum(series[rank].ms) - luck_ms
-            for position, ms in zip(series[rank].positions, series[rank].ms, strict=True):
-                case.delays[position] += ms
-    cases = {
-        key: case
-        for key, case in cases.items()
-        if case.cost_ms >= _MIN_SHARE * delays.wall_ms or _is_costly(case, delays)
-    }
-    slow = {rank for _, rank, kind in cases if kind == "straggler"}
-    found = []
-    for (name, rank, kind), case in cases.items():
-        peers = [peer for peer in delays.peers[rank][1] if peer != rank]
-        peers = (
-            [peer for peer in peers if peer not in slow] or list(delays.ranks[name] - slow - {rank}) or peers
-        )
-        found.append(_describe(job, delays, name, rank, kind, case, _spread(peers, _PEERS_LOOKED_AT)))
-    return sorted(
-        (one for one in found if one and one.delay_ms >= MIN_DELAY_MS), key=lambda one: (-one.share, one.rank)
-    )
+            suspect = by_rank.setdefault((rank, kind), Suspect(kind, peers, {rank: {}}))
+            suspect.excess[rank][phase] = dict(zip(series[rank].positions, series[rank].ms, strict=True))
+            suspect.noise_ms += noise_ms
+            for position, ms in suspect.excess[rank][phase].items():
+                suspect.delays[position] += ms
+    alike: dict[tuple[str, str], list[Suspect]] = defaultdict(list)
+    for one in sorted(by_rank.values(), key=lambda one: -sum(one.delays.values())):
+        if sum(one.delays.values()) >= _MIN_SHARE / 2 * survey.wall_ms or _since(one.delays, survey):
+            alike[one.kind, _main_phase(one).name].append(one)
+    for worst, *others in alike.values():
+        if len(others) >= NAMED_APART:
+            worst.excess.update({rank: phases for one in others for rank, phases in one.excess.items()})
+    return [one for each in alike.values() for one in (each[:1] if each[NAMED_APART:] else each)]
 
 
-def _is_costly(case: _Case, delays: Delays) -> bool:
-    """A worse culprit stretches the wall time, so a delay is also set against the work of a rank."""
-    dwarfed = case.cost_ms >= max(_MIN_SHARE_OF_WORK * delays.work_ms, _MIN_SHARE / 2 * delays.wall_ms)
-    return dwarfed or case.cost_ms >= MIN_SHARE * delays.wall_ms
+def _main_phase(suspect: Suspect) -> Phase:
+    phases = next(iter(suspect.excess.values()))
+    return max(phases, key=lambda phase: sum(phases[phase].values()))
 
 
-def _late_ranks(phase: Phase, series: Mapping[int, Series], ranks: set[int], delays: Delays) -> list[int]:
-    least_ms, long_ms = _MIN_SHARE_IN_PHASE * delays.wall_ms, _LONG * delays.wall_ms / delays.steps.total()
+def _late_ranks(phase: Phase, series: Mapping[int, Series], ranks: list[int], survey: Survey) -> list[int]:
+    least_ms, long_ms = _MIN_SHARE_IN_PHASE * survey.wall_ms, _LONG * survey.wall_ms / survey.steps_compared
     named = chance.outliers({rank: one.ms for rank, one in series.items()}, ranks, least_ms, long_ms)
-    if not named and phase.category in KINDS:
+    if not named and phase.category in (*KINDS, "evaluation", "generation"):
         # A span shows the cause, so once is enough, unless other ranks do the same.
         totals = {rank: sum(one.ms) for rank, one in series.items()}
         named = [rank for rank, ms in totals.items() if ms > max(totals.values()) / 10]
         if len(named) == len(ranks) or (len(named) > 1 and phase.category != "checkpoint"):
             return []
-    return named
+    for rank, one in series.items():
+        # A long run would hide what has only just begun.
+        if rank not in named and one.positions[-MIN_STEPS:][0] >= len(survey.ms) - 2 * MIN_STEPS:
+            named += [rank] * bool(_since(dict(zip(one.positions, one.ms, strict=True)), survey))
+    return named if len(named) < len(ranks) else []
 
 
-def _describe(
-    job: Job, delays: Delays, name: str, rank: int, kind: str, case: _Case, peers: list[int]
+def _since(delays: Mapping[int, float], survey: Survey) -> int:
+    """The position from which these delays have been long until the end, if they were not before; or else 0."""
+    positions = [position for position, ms in enumerate(survey.ms) if ms]
+    if median(delays.get(at, 0) - MIN_SHARE * survey.ms[at] for at in positions[-MIN_STEPS:]) < 0:
+        return 0
+    found = onset.find([delays.get(position, 0) for position in positions])
+    if not found or found.end < len(positions) or found.end - found.start < MIN_STEPS:
+        return 0
+    return positions[found.start] if found.before < found.after / 4 else 0
+
+
+def _judge(
+    job: Job,
+    survey: Survey,
+    suspect: Suspect,
+    lengths: Sequence[float],
+    mended: Sequence[float],
+    slow: set[int],
 ) -> Culprit | None:
-    typical_ms = chance.least_of_longest(sorted(case.delays.values()), 0.5)
-    least_ms = min(typical_ms / 2, max(typical_ms / 20, case.noise_ms))
-    late = {position: ms for position, ms in sorted(case.delays.items()) if ms >= least_ms}
-    steps = [step for at in _spread(list(late), _STEPS_LOOKED_AT) if (step := job.step(at, [rank, *peers]))]
-    span, span_excess_ms = _span(job, steps, rank, case.phases)
-    paused = {
-        r: sum(s.iterations[r].paused.get(span, 0) for s in steps if r in s.iterations)
-        for r in [rank, *peers]
-    }
-    # If all ranks do it, the others' is only hidden behind their wait for this one.
-    if min(paused.values()) > paused[rank] / 2:
+    (rank, phases), since = next(iter(suspect.excess.items())), _since(suspect.delays, survey)
+    typical_ms = chance.least_of_longest(sorted(suspect.delays.values()), 0.5)
+    least_ms = min(typical_ms / 2, max(typical_ms / 20, suspect.noise_ms))
+    late = [at for at, ms in sorted(suspect.delays.items()) if ms >= least_ms and at >= since]
+    rest_ms, wall_ms = sum(mended[since:]), sum(survey.ms[since:])
+    cost_ms = sum(lengths[since:]) - rest_ms
+    # A worse culprit stretches the wall time, so a delay is also set against what would be left.
+    costly = cost_ms >= min(MIN_SHARE * wall_ms, max(_MIN_SHARE_OF_REST * rest_ms, _MIN_SHARE / 2 * wall_ms))
+    peers = [peer for peer in suspect.peers if peer not in slow] or [p for p in suspect.peers if p != rank]
+    # Noise makes every rank a little late somewhere.
+    net_ms = survey.work_ms[rank] - median(survey.work_ms[peer] for peer in peers)
+    if not late or cost_ms < MIN_DELAY_MS * len(late):
         return None
-    throttled = _throttled(steps, rank) if kind == "straggler" else ""
-    if throttled and any(phase.category == "compute" for phase in case.phases):
-        kind = "throttled"
-    delay_ms = median(late.values())
+    if not costly and min(cost_ms, net_ms) < _MIN_SHARE * wall_ms:
+        return None
+    peers = clues.spread(peers, _PEERS_LOOKED_AT)
+    steps = [step for at in clues.spread(late, _STEPS_LOOKED_AT) if (step := job.step(at, [rank, *peers]))]
+    contrast = [
+        (step.iterations[rank], [v for r, v in step.iterations.items() if r != rank]) for step in steps
+    ]
+    span, excess_ms = clues.span(
+        job.places, contrast, lambda place: place.phase in phases and not place.waiting
+    )
+    main, sampled = _main_phase(suspect), clues.spread(late, _STEPS_SAMPLED)
+    span = main.name if main.category in ("evaluation", "generation") else span
+    extra_ms, function = median(suspect.delays[at] for at in late), ""
+    if span in (BETWEEN_STEPS, steps[0].name, names.CLOSURE_SPAN):
+        own, others = (list(job.iterations(ranks, sampled)) for ranks in ([rank], peers[:2]))
+        on_gpu = not math.isnan(steps[0].record.gpu_ms)
+        if on_gpu and span == BETWEEN_STEPS and clues.is_shared(span, own, others, extra_ms):
+            return None  # it only lags behind hosts that are just as slow
+        function = clues.function(span, own, others)
+    plain = suspect.kind == "straggler"
+    throttled = clues.throttled(contrast) if plain and main.category == "compute" else ""
+    typical = min(steps, key=lambda one: abs(suspect.delays[one.position] - extra_ms))
     return Culprit(
-        rank=rank,
-        kind=kind,
-        phases=frozenset(case.phases),
+        suspect=suspect,
+        ranks=list(suspect.excess),
+        kind="throttled" if throttled else suspect.kind,
+        category=main.category,
+        alone=not any(
+            job.places[at].phase == main for _, each in contrast for one in each for at in one.times
+        ),
         span=span,
-        span_excess_ms=span_excess_ms,
-        delay_ms=delay_ms,
+        span_excess_ms=excess_ms,
+        delay_ms=min(extra_ms, cost_ms / len(late) + suspect.noise_ms),
         late_steps=len(late),
-        steps_compared=delays.steps[name],
         first_step=steps[0].record.number,
         last_step=steps[-1].record.number,
-        share=min(1.0, case.cost_ms / delays.wall_ms),
-        costly=_is_costly(case, delays),
-        example=min(steps, key=lambda step: abs(late[step.position] - delay_ms)),
+        lasting=since > 0,
+        share=min(1.0, cost_ms / wall_ms),
+        costly=costly,
+        example=steps[0] if since else typical,
+        function=function,
+        cause=clues.other_cause(contrast, extra_ms) if plain else ("", ""),
         throttled=throttled,
     )
-
-
-def _spread(items: list[int], most: int) -> list[int]:
-    """At most so many, evenly, with the first and the last."""
-    if len(items) <= most:
-        return items
-    return [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
-
-
-def _span(job: Job, steps: Sequence[Step], rank: int, phases: set[Phase]) -> tuple[str, float]:
-    """The innermost span that explains most of the rank's extra work, and how much that is."""
-    depths: dict[str, int] = {}
-
-    def work(times: Mapping[int, float]) -> dict[str, float]:
-        by_name: dict[str, float] = defaultdict(float)
-        for position, ms in times.items():
-            if (place := job.places[position]).phase in phases and not place.waiting:
-                for name, depth in {name: i for i, name in enumerate(place.path or [place.name])}.items():
-                    by_name[name] += ms
-                    depths[name] = depth
-        return by_name
-
-    extra: dict[str, list[float]] = defaultdict(list)
-    for step in steps:
-        others = [work(one.times) for peer, one in step.iterations.items() if peer != rank] or [{}]
-        for name, ms in work(step.iterations[rank].times).items():
-            extra[name].append(ms - median(other.get(name, 0) for other in others))
-    totals = {name: sum(values) for name, values in extra.items()}
-    most = max(totals.values())
-    explaining = (name for name, ms in totals.items() if ms >= min(most, 0.75 * most))
-    span = max(explaining, key=lambda name: (depths[name], totals[name], name))
-    return span, median(extra[span])
-
-
-def _throttled(steps: Sequence[Step], rank: int) -> str:
-    """The reasons for which its card was slowed in most of these steps, and its peers' cards were not."""
-
-    def reasons(own: bool) -> Iterator[list[str]]:
-        for step in steps:
-            yield from (one.throttled.split(",") for r, one in step.iterations.items() if (r == rank) == own)
-
-    def common(own: bool) -> set[str]:
-        each = list(reasons(own))
-        counts = Counter(reason.strip() for one in each for reason in one if reason)
-        return {reason for reason, count in counts.items() if count >= len(each) / 2}
-
-    return ", ".join(sorted(common(True) - common(False)))

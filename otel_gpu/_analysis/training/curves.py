@@ -20,11 +20,12 @@ _ALWAYS_KEPT = {names.SCALAR_PREFIX + name for name in ("tokens", "samples", "fl
 
 class StepValues:
     def __init__(self) -> None:
-        # By process, the steps' name and attribute: step numbers and values, alternating.
-        self._series: dict[tuple[int | None, Process, str], dict[str, array[float]]] = defaultdict(dict)
+        # By process, run, the steps' name and attribute: step numbers and values, alternating.
+        self._series: dict[tuple[int | None, Process, str, str], dict[str, array[float]]] = defaultdict(dict)
 
     def add(self, step: Span) -> None:
-        series, number = self._series[step.rank, step.process, step.name], step.amount(names.STEP) or 0
+        series = self._series[step.rank, step.process, str(step.attributes.get(names.RUN_ID, "")), step.name]
+        number = step.amount(names.STEP) or 0
         for key, value in step.attributes.items():
             if key not in series:
                 scalar = key.startswith(names.SCALAR_PREFIX) and len(series) < _SCALARS + len(_MEMORY)
@@ -58,7 +59,9 @@ class StepValues:
     def _of(self, job: Job, name: str) -> dict[str, list[array[float]]]:
         found = defaultdict(list)
         for track in job.tracks.values():
-            for key, pairs in self._series.get((track.rank, track.records.process, name), {}).items():
+            for key, pairs in self._series.get(
+                (track.rank, track.records.process, track.run_id, name), {}
+            ).items():
                 found[key].append(pairs)
         return found
 

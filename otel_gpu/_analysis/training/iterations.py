@@ -12,7 +12,7 @@ from itertools import pairwise
 from otel_gpu._analysis.store import Record, Records, Role, State
 from otel_gpu._analysis.training.gpu_clock import GpuClock, Placed
 from otel_gpu._analysis.training.places import Places
-from otel_gpu._analysis.training.sweep import Iteration, Sweep, Waits
+from otel_gpu._analysis.training.sweep import Iteration, Waits, sweep
 from otel_gpu._model import names
 
 _TOLERANCE_NS = 50_000
@@ -22,17 +22,18 @@ _EARLIEST_FETCH_NS = 600 * 10**9  # before the first step
 def tracks_of(records: Records, places: Places) -> Iterator[Track]:
     """One for each run that the process took part in."""
     steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
-    nested: set[bytes] = set()
-    end = 0
+    nested: dict[str, set[bytes]] = defaultdict(set)
+    ends: dict[str, int] = {}
     for index in records.notable_by_start:
         step = records[index]
         if (label := records.labels[step.label]).role == Role.STEP:
-            if step.start + step.end < 2 * end and steps.get(label.run_id):
-                nested.add(step.trace)
+            if step.start + step.end < 2 * ends.get(label.run_id, 0):
+                nested[label.run_id].add(step.trace)
             else:
                 steps[label.run_id].append(index)
-                end = step.end
-    return (Track(records, places, run_id, indices, nested) for run_id, indices in steps.items())
+                ends[label.run_id] = step.end
+    traces = {records[index].trace for indices in steps.values() for index in indices if len(steps) > 1}
+    return (Track(records, places, run, indices, nested[run], traces) for run, indices in steps.items())
 
 
 class Track:
@@ -45,14 +46,15 @@ class Track:
         run_id: str,
         steps: Sequence[int],
         nested: set[bytes],
+        of_loops: set[bytes],
     ) -> None:
         self.records, self.places, self.rank, self.run_id = records, places, records.rank, run_id
         self._steps = steps  # positions in `records`
         self._nested = nested  # the traces of steps inside other steps
+        self._of_loops = of_loops  # the traces of all steps, if the process has several loops
         self._stream = self._main_stream()
         ends = [step.end for step in self.steps() if not step.state] or [0]
-        self._waits = Waits(records, self._stream, len(ends), range(ends[:2][-1], ends[-1]))
-        self.blind = self._waits.blind
+        self.waits = Waits(records, self._stream, len(ends), range(ends[:2][-1], ends[-1]))
         self._packed: list[bytes | None] = []
         #: Whether steps have spans in them, which they lack outside OTEL_GPU_RANKS.
         self.detailed = False
@@ -75,19 +77,14 @@ class Track:
         return self.records.labels[step.label].name
 
     def measure(self) -> None:
-        previous: Iteration | None = None
-        sweep = Sweep(self.places, self._waits)
         end = 0.0
-        for index, (step, whole, placed) in enumerate(self._placed()):
+        for step, whole, placed in self._placed():
             own = next(span for span in placed if span.record is step)
             start = end if whole else min(span.start for span in placed)
             end = max(own.end, start)
             known = all(span.record.state <= State.FAILED for span in placed) and not step.state
-            current = sweep.run(placed, own, start, end, whole) if known else None
-            if index:  # only now, since a wait in this iteration can show that work in the last was spare
-                self._packed.append(previous and marshal.dumps(tuple(previous)))
-            previous = current
-        self._packed.append(previous and marshal.dumps(tuple(previous)))
+            found = sweep(self.records, self.places, placed, own, start, end, whole) if known else None
+            self._packed.append(found and marshal.dumps(tuple(found)))
 
     def _main_stream(self) -> tuple[str, str]:
         labels = self.records.labels
@@ -116,7 +113,7 @@ class Track:
                     elif record.id != step.id:
                         self.detailed = True
                         spans.append(record)
-                elif since and record.start + _TOLERANCE_NS >= since:
+                elif since and record.start + _TOLERANCE_NS >= since and record.trace not in self._of_loops:
                     spans += [record] * (record.end <= step.start + _TOLERANCE_NS)
             spans.insert(sum(span.start < step.start for span in spans), step)
             yield step, bool(since), clock.place(spans, labels)

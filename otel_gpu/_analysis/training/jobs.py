@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -32,6 +32,10 @@ class Step(NamedTuple):
     def ms(self) -> float:
         return median(iteration.ms for iteration in self.iterations.values())
 
+    @property
+    def whole(self) -> bool:
+        return all(iteration.whole for iteration in self.iterations.values())
+
 
 class Job:
     """One launch of a training program."""
@@ -42,19 +46,30 @@ class Job:
         for track in tracks:
             track.measure()
         #: Why the time that its ranks wait for each other is not known, if it is not.
-        self.blind = next(filter(None, (track.blind for track in tracks)), None) if tracks[1:] else None
+        self.blind = next(filter(None, (track.waits.blind for track in tracks)), None) if tracks[1:] else None
         self.sampled = any(track.sampled for track in tracks)
         #: The ranks that say what their steps consist of, which those outside OTEL_GPU_RANKS do not.
         self.detailed = {rank for rank, track in self.tracks.items() if track.detailed} or set(self.tracks)
+        waiting = [rank for rank, track in self.tracks.items() if track.waits.any]
+        #: The ranks that can be compared. One that exports only its steps has an unknown wait, not a short one.
+        self.compared = waiting if waiting[1:] and not self.blind else []
+        #: Those of them in each stage of a pipeline. Any other job has one stage.
+        self.stages = _stages({rank: self.tracks[rank].waits.neighbours for rank in self.compared})
+        self.stage_of = {rank: stage for stage, ranks in enumerate(self.stages) for rank in ranks}
+        #: Those that do the same work. A stage with one rank has only the other stages to go by.
+        self.peers = self.stages if all(stage[1:] for stage in self.stages) else [self.compared]
         self.ms = max((track.step(-1).end - track.step(0).start) / 1e6 for track in tracks)
         self._indices = self._line_up()  # by rank: for each position, the track's index or -1
         self._length = max(map(len, self._indices.values()))
         self._warm_up: set[int] = set()
         self._warm_up = set(self._find_warm_up())
 
-    def steps(self) -> Iterator[Step]:
+    def __len__(self) -> int:
+        return self._length
+
+    def steps(self, ranks: Sequence[int] | None = None) -> Iterator[Step]:
         """Those of which some rank has all times."""
-        return filter(None, map(self.step, range(self._length)))
+        return filter(None, (self.step(position, ranks) for position in range(self._length)))
 
     def step(self, position: int, ranks: Iterable[int] | None = None) -> Step | None:
         iterations, known = {}, None
@@ -66,6 +81,11 @@ class Job:
         if known is None:
             return None
         return Step(position, known[0].name(known[1]), known[1], iterations, position in self._warm_up)
+
+    def iterations(self, ranks: Sequence[int], positions: Iterable[int]) -> Iterator[Iteration]:
+        for position in positions:
+            if step := self.step(position, ranks):
+                yield from step.iterations.values()
 
     def warm_since(self, rank: int) -> int:
         """When its warm-up ended, on its own clock. With too few steps to tell, there is none."""
@@ -108,6 +128,20 @@ class Job:
                     yield position
                 elif turn:
                     break
+
+
+def _stages(neighbours: Mapping[int, set[int]]) -> list[list[int]]:
+    """Ranks that are joined by sends are a pipeline, in the order of their numbers."""
+    stages: dict[int, list[int]] = defaultdict(list)
+    unplaced = set(neighbours)
+    for first in neighbours:
+        joined = [first] if first in unplaced else []
+        for rank in joined:
+            unplaced.discard(rank)
+            joined += neighbours.get(rank, set()).difference(joined)
+        for stage, rank in enumerate(sorted(joined)):
+            stages[stage] += [rank] * (rank in neighbours)
+    return [sorted(ranks) for _, ranks in sorted(stages.items()) if ranks]
 
 
 def find(processes: Iterable[Records]) -> list[Job]:

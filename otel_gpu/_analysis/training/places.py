@@ -7,14 +7,20 @@ from typing import NamedTuple
 from otel_gpu._model import names
 
 BETWEEN_STEPS = "(between steps)"
+#: Evaluation, generation and a model's loading have a share too, but only where they occur.
 CATEGORIES = ("data", "compute", "communication", "checkpoint", "compile", "gc", "untraced")
+#: The work that a program is there to do. Only its differences between ranks, or over time, are a loss.
+USEFUL = ("compute", "evaluation", "generation")
+LOADER_START = "loader_start"  # stands in for the role of a fetch that starts an epoch
 CAUSES = {
     names.DATA_ROLE: "data",
     names.SAVE_ROLE: "checkpoint",
-    names.LOAD_ROLE: "checkpoint",
+    names.LOAD_ROLE: "data",
+    names.MODEL_ROLE: "model",
     names.COMPILE_ROLE: "compile",
     names.GC_ROLE: "gc",
 }
+_BY_ROLE = CAUSES | {LOADER_START: "data", names.EVALUATION_ROLE: "evaluation"}
 _DEEPEST = 32
 
 
@@ -30,6 +36,7 @@ class Place(NamedTuple):
     name: str
     phase: Phase
     waiting: bool
+    role: str = ""  # of the span that gives the phase its category
 
     @property
     def category(self) -> str:
@@ -59,9 +66,14 @@ class Places(list[Place]):
             above = self[parent]
             if above.waiting or (len(above.path) >= _DEEPEST and not waiting):
                 return parent
-            phase = above.phase if above.path else Phase("compute", name)
-            if role in CAUSES and phase.category != "compile":  # the compiler makes its own garbage
-                phase = Phase(CAUSES[role], name)
+            # An optimizer only calls its closure, which is the program's own work.
+            path = () if role == names.CLOSURE_ROLE else above.path
+            phase, cause = (above.phase, above.role) if path else (Phase("compute", name), "")
+            generates = role == names.INFERENCE_ROLE and name == names.GENERATE_SPAN
+            category = "generation" if generates else _BY_ROLE.get(role)
+            # The compiler makes its own garbage, and a model reads its own files.
+            if category and phase.category not in ("compile", "model"):
+                phase, cause = Phase(category, name), role
             position = self._positions[parent, name, role, waiting] = len(self)
-            self.append(Place((*above.path, name), name, phase, waiting))
+            self.append(Place((*path, name), name, phase, waiting, cause))
         return position

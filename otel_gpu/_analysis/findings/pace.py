@@ -1,0 +1,70 @@
+"""A training job that has turned slower on all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from otel_gpu._analysis import onset, phrases
+from otel_gpu._analysis.advice import ADVICE
+from otel_gpu._analysis.results import MIN_SHARE, Finding
+from otel_gpu._analysis.training import clues
+from otel_gpu._analysis.training.jobs import Job
+from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
+from otel_gpu._analysis.training.places import BETWEEN_STEPS
+from otel_gpu._analysis.training.sweep import Iteration
+from otel_gpu._util.text import duration
+
+#: A host's own load moves a short step by this much.
+_MIN_RISE_MS = 3.0
+_ADVICE = (
+    "Look at what changed then, in the program or on its hosts: a schedule, the data, something that grows with "
+    "each step, another job, or the cards' clocks."
+)
+
+
+def findings(
+    job: Job, losses: Losses, positions: Sequence[int], explained: Sequence[str]
+) -> Iterator[Finding]:
+    """`explained` are the losses that have findings, which cover a slow stretch that has passed."""
+    survey = losses.survey
+    positions = [at for at in positions if survey.ms[at] and at not in survey.overlapped]
+    for keys in ["culprits"], ["culprits", *explained]:
+        saved = [losses.saved[key] for key in keys if key in losses.saved]
+        times = [survey.ms[at] - sum(each[at] for each in saved) for at in positions]
+        if not (found := onset.find(times)) or found.end == len(times):
+            break
+    if not found or (rise_ms := found.after - found.before) < _MIN_RISE_MS:
+        return
+    before, after = positions[: found.start] or positions[:1], positions[found.start : found.end]
+    lasting = found.end == len(times)
+    lost_ms = sum(ms - found.before for ms in times[found.start : found.end])
+    share = rise_ms / found.after if lasting else min(lost_ms, rise_ms * len(after)) / survey.wall_ms
+    slow = after[-max(3, len(after) // 8) :] if found.gradual else after
+    blamed = {rank for one in losses.culprits for rank in one.ranks}
+    ranks = clues.spread(sorted(job.detailed - blamed or job.detailed), 4)
+    contrast: list[tuple[Iteration, Sequence[Iteration]]] = []
+    for rank in ranks if share >= MIN_SHARE else ():
+        usual = list(job.iterations([rank], clues.spread(before, 9)))
+        contrast += [(one, usual) for one in job.iterations([rank], clues.spread(slow, 15))]
+    first, last = job.step(after[0]), job.step(after[-1])
+    if not (contrast and first and last):
+        return
+    span, extra_ms = clues.span(job.places, contrast, lambda _: True)
+    where = "between steps" if span == BETWEEN_STEPS else f"in {span}"
+    if span in (BETWEEN_STEPS, first.name):
+        function = clues.function(span, job.iterations(ranks, slow), job.iterations(ranks, before))
+        where += f", in {function}" * bool(function)
+    cause, clause = clues.other_cause(contrast, rise_ms)
+    if cause == "core" and share < MIN_CORE_SHARE:
+        return
+    if throttled := clues.throttled(contrast):
+        cause, clause = "throttled", f"runs on a GPU that is throttled ({throttled})"
+    start, was, now = first.record.number, duration(found.before), duration(found.after)
+    when = f"From step {start} on" if lasting else f"From step {start} to {last.record.number}"
+    change = f"grows gradually from {was} to {now}" if found.gradual else f"takes {now} in place of {was}"
+    summary = (
+        f"{when}, an iteration {change} ({phrases.percent(share)} of the time{' now' * lasting}), with "
+        f"{duration(extra_ms)} more {where}.{f' It {clause}.' * bool(clause)}"
+    )
+    advice = ADVICE[cause] if cause in ("core", "throttled") else _ADVICE
+    yield Finding("slowdown", summary, advice, first.record.trace_id, None, span, start, min(1, share))

@@ -1,0 +1,111 @@
+"""What sets slow iterations apart from usual ones: a span, a function, their inputs, a busy host or a hot card."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from statistics import fmean, median
+
+from otel_gpu._analysis.training.places import Place, Places
+from otel_gpu._analysis.training.sweep import Iteration
+from otel_gpu._util.text import duration
+
+#: Slow iterations, each with the usual ones that it is to be compared with.
+Contrast = Sequence[tuple[Iteration, Sequence[Iteration]]]
+#: The fields of an iteration that say how much there was to do.
+SIZES = {"tokens": "tokens", "elements": "input elements"}
+
+
+def spread(items: Sequence[int], most: int) -> list[int]:
+    """At most so many, evenly, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
+
+
+def span(places: Places, contrast: Contrast, counts: Callable[[Place], bool]) -> tuple[str, float]:
+    """The innermost span that explains most of the extra time in the places that count, and how much that is."""
+    depths: dict[str, int] = {}
+
+    def by_name(iteration: Iteration) -> dict[str, float]:
+        times: dict[str, float] = defaultdict(float)
+        for position, ms in iteration.times.items():
+            if counts(place := places[position]):
+                for name, depth in {name: i for i, name in enumerate(place.path or [place.name])}.items():
+                    times[name] += ms
+                    depths[name] = depth
+        return times
+
+    extra: dict[str, list[float]] = defaultdict(list)
+    for slow, others in contrast:
+        usual = list(map(by_name, others)) or [{}]
+        for name, ms in by_name(slow).items():
+            extra[name].append(ms - median(other.get(name, 0) for other in usual))
+    totals = {name: sum(values) for name, values in extra.items()}
+    most = max(totals.values(), default=0)
+    explaining = (name for name, ms in totals.items() if ms >= min(most, 0.75 * most))
+    name = max(explaining, key=lambda name: (depths[name], totals[name], name), default="")
+    return name, median(extra[name] or [0])
+
+
+def _sampled(name: str, iterations: Iterable[Iteration]) -> dict[str, float]:
+    """By frame: the host's mean time in a span's own code."""
+    by_frame: dict[str, float] = defaultdict(float)
+    for frames in (sampled := [one.frames for one in iterations]):
+        for (inside, frame), ms in frames.items():
+            by_frame[frame] += ms / len(sampled) * (inside == name)
+    return by_frame
+
+
+def is_shared(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration], extra_ms: float) -> bool:
+    """Whether the usual hosts spend that extra time in the same lines, while their GPUs wait for the slow rank."""
+    own, others = _sampled(name, slow), _sampled(name, usual)
+    shared_ms = sum(min(ms, others[frame]) for frame, ms in own.items())
+    return shared_ms > extra_ms and sum(own.values()) - shared_ms < extra_ms / 2
+
+
+def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] = ()) -> str:
+    """The frame that has most of the extra samples in a span's own time, such as `reward() at train.py:26`."""
+    by_frame = _sampled(name, slow)
+    for frame, ms in _sampled(name, usual).items():
+        by_frame[frame] -= ms
+    by_function: dict[str, float] = defaultdict(float)
+    for frame, ms in by_frame.items():
+        by_function[frame.rpartition(":")[0]] += ms
+    top = max(by_function, key=by_function.__getitem__, default="")
+    if by_function[top] <= sum(ms for ms in by_function.values() if ms > 0) / 3:
+        return ""
+    frame = max((frame for frame in by_frame if frame.rpartition(":")[0] == top), key=by_frame.__getitem__)
+    called, _, line = frame.removesuffix(")").partition(" (")
+    return line if called == "<module>" else f"{called}() at {line}" if line else frame
+
+
+def levels(contrast: Contrast, value: Callable[[Iteration], float]) -> tuple[float, float]:
+    """Its mean in the slow iterations, and in the usual ones."""
+    usual = [median(map(value, others)) for _, others in contrast if others]
+    return fmean(value(slow) for slow, _ in contrast), fmean(usual or [0])
+
+
+def other_cause(contrast: Contrast, extra_ms: float) -> tuple[str, str]:
+    """The kind of cause that explains half of the extra time or more, with a clause about it; or nothing."""
+    slow_ms, usual_ms = levels(contrast, lambda one: one.core_wait_ms)
+    if slow_ms - usual_ms > extra_ms / 2 > 0:
+        return "core", f"waits {duration(slow_ms)} a step for a CPU core, against {duration(usual_ms)}"
+    work_ms = levels(contrast, lambda one: one.work_ms)[0]
+    for key, noun in SIZES.items():
+        slow, usual = levels(contrast, attrgetter(key))
+        if usual and (slow - usual) * work_ms > slow * extra_ms / 3 > 0:
+            return "size", f"has {slow:,.0f} {noun} a step, against {usual:,.0f}"
+    return "", ""
+
+
+def throttled(contrast: Contrast) -> str:
+    """The reasons for which the card was slowed in most of the slow iterations, and not in the usual ones."""
+
+    def common(iterations: Sequence[Iteration]) -> set[str]:
+        counts = Counter(why.strip() for one in iterations for why in one.throttled.split(",") if why)
+        return {reason for reason, count in counts.items() if count >= len(iterations) / 2}
+
+    usual = common([one for _, others in contrast for one in others])
+    return ", ".join(sorted(common([slow for slow, _ in contrast]) - usual))

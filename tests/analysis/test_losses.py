@@ -1,0 +1,265 @@
+"""Losses that no one slow rank explains, what mending each would save, and the causes that a trace shows."""
+
+import random
+
+import pytest
+
+from benchmarks.synthetic import Fault, Job, Shape
+from otel_gpu._analysis.model import Process, Span
+from otel_gpu._analysis.renderers import terminal
+from otel_gpu._analysis.report import analyse
+from otel_gpu._model import names
+
+
+class Trace:
+    """The spans of ranks that each do a list of things in a step, and then meet in their groups."""
+
+    def __init__(self, size=1, run_id="run"):
+        self.now, self.spans, self.run_id = [0.0] * size, [], run_id
+        self.number = self.calls = 0
+        self.starts = list(self.now)
+
+    def _add(self, rank, name, start, role, attributes, own=None, in_step=True):
+        trace = f"{self.run_id}/{self.number}" if in_step else f"{self.run_id}-{len(self.spans)}"
+        root = hash((self.run_id, rank, self.number))
+        ids = (root, 0) if own else (hash((self.run_id, len(self.spans))), root * in_step)
+        times = round(1e6 * (1000 + start)), round(1e6 * (1000 + self.now[rank]))
+        shown = rank if self.now[1:] else None
+        process = Process("app", "node", str(rank))
+        self.spans.append(
+            Span(trace, *ids, name, *times, False, True, shown, None, attributes, process, role=role)
+        )
+
+    def work(self, name, ms, role="", attributes=None):
+        """`ms` is one time for all ranks, or a list. With no name the time is in no span."""
+        for rank, each in enumerate(ms if isinstance(ms, list) else [ms] * len(self.now)):
+            self.now[rank] += each
+            if name and each:
+                self._add(rank, name, self.now[rank] - each, role, attributes or {})
+
+    def meet(self, ms=1, ranks=None, name="all_reduce", size=0):
+        ranks = ranks or range(len(self.now))
+        end, self.calls = max(self.now[rank] for rank in ranks) + ms, self.calls + 1
+        call = {names.OPERATION: "all_reduce", names.GROUP: str(list(ranks)), names.SEQUENCE: self.calls}
+        for rank in ranks:
+            start, self.now[rank] = self.now[rank], end
+            self._add(rank, name, start, names.WAIT_ROLE, call | {names.PAYLOAD_BYTES: size})
+
+    def step(self, more=lambda rank: {}, between=None):
+        """Ends a step, which began `between` after the last on each rank."""
+        for rank, start in enumerate(self.starts):
+            identity = {names.STEP: self.number, names.RUN_ID: self.run_id}
+            self._add(
+                rank,
+                "step",
+                start + (between[rank] if between else 0),
+                names.STEP_ROLE,
+                identity | more(rank),
+                own=True,
+            )
+        self.number, self.starts = self.number + 1, list(self.now)
+
+    @property
+    def report(self):
+        return analyse(self.spans)[0]
+
+
+def train(forward, steps=40, size=4, more=lambda step, rank: {}):
+    trace = Trace(size)
+    for step in range(steps):
+        trace.work("forward", [forward(step, rank) for rank in range(size)])
+        trace.work("backward", 50)
+        trace.meet()
+        trace.step(lambda rank, step=step: more(step, rank))
+    return trace.report
+
+
+def only(report, kind, ranks=None):
+    assert [(one.kind, one.ranks) for one in report.findings] == [(kind, ranks)]
+    return report.findings[0]
+
+
+def sampled(frame, ms, between=0):
+    return {names.SAMPLED_FRAMES: [frame], names.SAMPLED_MS: [ms], names.SAMPLED_BETWEEN_MS: [between]}
+
+
+@pytest.mark.parametrize("nccl", [False, True])
+def test_a_heavy_stage_is_one_finding_with_what_balancing_saves(nccl):
+    shape = Shape(dp=2, pp=4, microbatches=8, layers=1, steps=10, nccl=nccl)
+    heavy = Job(shape, (Fault("slow_gpu", frozenset([2, 3]), 80),))
+    balanced = Job(shape, (Fault("slow_gpu", None, 20),), traced=False)
+    finding = only(analyse(heavy.spans)[0], "stage_imbalance", [2, 3])
+    assert finding.share == pytest.approx(1 - balanced.ms / heavy.ms, abs=0.03)
+    assert finding.summary.startswith("Stage 2 of 4")
+    assert finding.advice.startswith("Move 33% of that work")
+    assert analyse(Job(shape).spans)[0].findings == []
+
+
+def test_uneven_work_and_a_heavy_stage_are_both_found_and_add_up():
+    shape = Shape(dp=4, pp=2, microbatches=6, layers=1, steps=16)
+    both = Job(shape, (Fault("slow_gpu", frozenset(range(4, 8)), 80), Fault("backward", frozenset(), 150)))
+    mended = Job(shape, (Fault("slow_gpu", None, 40),), traced=False)
+    findings = analyse(both.spans)[0].findings
+    assert [(one.kind, one.ranks) for one in findings] == [
+        ("uneven_work", None),
+        ("stage_imbalance", [4, 5, 6, 7]),
+    ]
+    assert sum(one.share for one in findings) == pytest.approx(1 - mended.ms / both.ms, abs=0.04)
+
+
+def test_a_slow_rank_in_a_pipeline_costs_what_the_job_gains_without_it():
+    shape = Shape(dp=2, pp=3, microbatches=4, layers=1, steps=10)
+    slow = Job(shape, (Fault("slow_gpu", frozenset([2]), 100),))
+    finding = only(analyse(slow.spans)[0], "straggler", [2])
+    assert finding.share == pytest.approx(1 - Job(shape, traced=False).ms / slow.ms, abs=0.03)
+
+
+def test_uneven_work_is_traced_to_the_tokens_where_it_follows_them():
+    def tokens(step, rank):
+        return random.Random(4 * step + rank).choice([100, 200, 1000])
+
+    def scalar(count):
+        return lambda step, rank: {"training.scalar.tokens": count(step, rank)}
+
+    def forward(step, rank):
+        return tokens(step, rank) / 5
+
+    assert "It follows the tokens" in only(train(forward, more=scalar(tokens)), "uneven_work").summary
+    assert "does not follow" in only(train(forward, more=scalar(lambda *_: 512)), "uneven_work").summary
+    steady = train(
+        lambda _, rank: 50 + 250 * (rank == 1), more=scalar(lambda _, rank: 500 + 2500 * (rank == 1))
+    )
+    assert "It has 3,000 tokens a step, against 500" in only(steady, "straggler", [1]).summary
+
+
+def test_a_slowdown_has_its_step_its_size_and_its_span():
+    finding = only(train(lambda step, _: 49 + 250 * (step >= 25)), "slowdown")
+    assert (finding.step, finding.span, finding.share) == (25, "forward", pytest.approx(250 / 350))
+    assert "350 ms in place of 100 ms" in finding.summary
+    assert "grows gradually" in only(train(lambda step, _: 50 + 4 * step), "slowdown").summary
+    assert train(lambda step, _: 50 + 8 * (step >= 25)).findings == []
+
+
+def test_a_rank_that_has_just_turned_slow_is_not_averaged_away():
+    finding = only(train(lambda step, rank: 49 + 100 * (rank == 1 and step >= 490), 500, 2), "straggler", [1])
+    assert (finding.step, finding.share) == (490, pytest.approx(0.5))
+
+
+@pytest.mark.parametrize(("waits", "found"), [(1, False), (8, True)])
+def test_a_wait_for_each_micro_batch_is_bound_by_communication(waits, found):
+    trace = Trace(2)
+    for _ in range(10):
+        for _ in range(waits):
+            trace.work("backward", 80 / waits)
+            trace.meet(20, name="gradient_wait", size=20 * 2**20)
+        trace.step()
+    assert bool(trace.report.findings) == found
+    if found:
+        finding = only(trace.report, "communication_bound")
+        assert (finding.share, "no_sync" in finding.advice) == (pytest.approx(2 / 3), True)
+        assert "8 waits in gradient_wait, for 160 MiB at up to 1,000 MiB/s" in finding.summary
+
+
+def test_a_group_whose_transfers_are_slower_than_its_equals_is_named():
+    trace = Trace(6)
+    for _ in range(10):
+        trace.work("forward", 94)
+        for ranks, ms in ([0, 1], 5), ([2, 3], 30), ([4, 5], 5):
+            trace.meet(ms, ranks)
+        trace.meet()
+        trace.step()
+    assert only(trace.report, "communication_bound", [2, 3]).share == pytest.approx(0.2)
+
+
+def test_a_rank_that_evaluates_alone_is_told_so_and_evaluation_has_a_share():
+    trace = Trace(2)
+    for step in range(31):
+        trace.work("evaluation", [500 * (step % 10 == 5), 0], names.EVALUATION_ROLE)
+        trace.work("generate", 40, names.INFERENCE_ROLE)
+        trace.work("forward", 59)
+        trace.meet()
+        trace.step()
+    assert "It evaluates alone" in only(trace.report, "straggler", [0]).summary
+    shares = trace.report.json["budget"].shares
+    assert [shares["evaluation"], shares["generation"]] == pytest.approx([25 / 150, 40 / 150])
+
+
+def test_time_in_no_span_gets_its_function_and_line():
+    inside, between = Trace(2), Trace()
+    for _ in range(10):
+        inside.work(None, [1, 100])
+        inside.meet()
+        inside.step(lambda rank: sampled("reward (train.py:26)", 100) if rank else {})
+        between.work(None, 50)
+        between.work("forward", 50)
+        between.step(lambda _: sampled("log (train.py:9)", 50, 50), between=[50])
+    assert "in reward() at train.py:26" in only(inside.report, "straggler", [1]).summary
+    assert "in log() at train.py:9" in only(between.report, "untraced_time").summary
+
+
+def test_waiting_for_a_core_is_named_and_a_little_on_any_rank_is_only_noted():
+    def run(extra):
+        return train(lambda *at: 50 + extra(*at), more=lambda *at: {names.HOST_CORE_WAIT_MS: extra(*at)})
+
+    assert "for a CPU core" in only(run(lambda _, rank: 80 * (rank == 2)), "straggler", [2]).summary
+    assert "for a CPU core" in only(run(lambda step, rank: 80 * (rank == step % 4)), "uneven_work").summary
+    busy = run(lambda step, rank: 20 * (rank == step % 4))
+    assert busy.findings == []
+    assert "for a CPU core" in " ".join(terminal.render(busy))
+
+
+@pytest.mark.parametrize(
+    ("role", "attributes", "kind", "share", "advice"),
+    [
+        (names.LOAD_ROLE, {}, "input_bound", "data", "Load them in a Dataset"),
+        (
+            names.DATA_ROLE,
+            {names.LOADER_START: True},
+            "input_bound",
+            "data",
+            "so that its workers start only once",
+        ),
+        (names.MODEL_ROLE, {}, "model_loading", "model", "Load the model once"),
+        (names.CLOSURE_ROLE, {}, None, "compute", ""),
+        (names.REPLAY_ROLE, {}, None, "compute", ""),
+    ],
+)
+def test_each_role_goes_to_its_part_of_the_budget(role, attributes, kind, share, advice):
+    trace = Trace()
+    for step in range(21):
+        trace.work("it", 500 * (step % 5 == 3), role, attributes)
+        trace.work("forward", 100)
+        trace.step()
+    report = trace.report
+    assert report.json["budget"].shares[share] == pytest.approx(0.5 if kind else 1)
+    assert [(one.kind, advice in one.advice) for one in report.findings] == [(kind, True)] * bool(kind)
+
+
+def test_loops_that_run_side_by_side_are_judged_apart():
+    starved, healthy = Trace(run_id="run"), Trace(run_id="run.2")
+    for _ in range(20):
+        starved.work("dataloader", 100, names.DATA_ROLE)
+        starved.work("forward", 100)
+        starved.step()
+        healthy.work("forward", 70)
+        healthy.step()
+    report = analyse(starved.spans + healthy.spans)[0]
+    finding = only(report, "input_bound")
+    assert (finding.summary.startswith("In run run: "), finding.share) == (True, pytest.approx(0.5))
+    assert report.json["budget"].iteration_ms == 200
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [("log (train.py:9)", ("untraced_time", None)), ("loss (train.py:30)", ("straggler", [1]))],
+)
+def test_a_host_that_only_lags_behind_equally_slow_ones_is_not_blamed(others, expected):
+    """All hosts are 300 ms between steps, but rank 0 has a lead, so its GPU waits in the collective instead."""
+    trace = Trace(2)
+    for _ in range(10):
+        trace.work(None, [0, 200])
+        trace.work("forward", 100)
+        trace.meet()
+        trace.step(lambda rank: sampled("log (train.py:9)" if rank else others, 300, 300), between=[0, 200])
+    spans = [one._replace(gpu_ms=one.host_ms) for one in trace.spans]
+    only(analyse(spans)[0], *expected)
