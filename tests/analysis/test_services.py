@@ -108,7 +108,11 @@ FAULTS = {
         "overload",
         "faster",
     ),
-    "overload seen in a framework's spans": (served_elsewhere, "overload", "of their work in generate"),
+    "overload seen in a framework's spans": (
+        served_elsewhere,
+        "overload",
+        "work in generate.* the queue for generate",
+    ),
     "head of line": (
         lambda seed: served(long_now_and_then, seed=seed),
         "slow_calls",

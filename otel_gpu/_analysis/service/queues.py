@@ -14,7 +14,7 @@ from otel_gpu._analysis.service.calls import MIN_CALLS, Call, Route, by_process,
 from otel_gpu._util.text import duration
 
 #: Random arrivals below capacity make queues too. Each pair is a length, and the share of the calls that must meet it.
-_LONG_QUEUES = ((5, 0.45), (25, 0.05))
+_LONG_QUEUES = ((2, 0.85), (5, 0.45), (25, 0.05))
 
 
 def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
@@ -34,6 +34,8 @@ def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
         for own in by_process(calls):
             for ahead, call in pairwise(sorted(own, key=lambda call: call.end)):
                 call.wait = max(0, min(call.ms - alone, ahead.end - call.start))
+            for call in own if worker else ():
+                call.queue = f"the queue for {worker}"
     else:
         for own in filter(_piles_up, by_process(calls)):
             alone = median(call.ms for call in own[: MIN_CALLS // 2])
@@ -63,10 +65,10 @@ def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Fi
         for at, call in enumerate(own):
             if call.wait >= 2 * work and call.wait > 2 * call.gpu_wait:  # a host may run ahead of its GPU
                 ahead[call] = at - bisect_right(served, call.start)
-    if len(ahead) < MIN_CALLS / 2 or not any(
-        sum(count >= length for count in ahead.values()) >= share * len(calls)
-        for length, share in _LONG_QUEUES
-    ):
+    is_long = (
+        sum(n >= length for n in ahead.values()) >= share * len(calls) for length, share in _LONG_QUEUES
+    )
+    if len(ahead) < MIN_CALLS / 2 or not any(is_long):
         return None
     worst = max(ahead, key=lambda call: call.wait)
     long = 3 * median(call.work for call in calls)
@@ -93,7 +95,8 @@ def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Fi
         f"{'grows to' if grows else 'reaches'} {duration(worst.wait)}."
     )
     advice = "Add workers or replicas, batch the calls, or refuse new ones when the queue is long."
-    return Finding("overload", summary, advice, worst.trace_id, None, worst.queue or worst.name, None, share)
+    span = next((name for _, name in worst.parts if name == worst.queue), worst.name)
+    return Finding("overload", summary, advice, worst.trace_id, None, span, None, share)
 
 
 def holders(episodes: Sequence[list[Call]], calls: Sequence[Call], everyone: Iterable[Call]) -> list[Call]:
