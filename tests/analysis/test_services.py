@@ -220,6 +220,14 @@ def test_two_services_with_one_span_name_are_no_replicas_of_each_other(saved):
     )
 
 
+def test_the_gpu_time_of_calls_that_shared_the_device_is_in_no_verdict(saved):
+    more = {"gpu.overlapped": True}
+    result = report(
+        saved([span("a", 500 * n, 20, gpu=20.0 + 300 * (n % 5 == 2), more=more) for n in range(40)])
+    )
+    assert (result["findings"], result["requests"][0]["latency_ms"]["max"]) == ([], 20)
+
+
 def test_the_report_opens_with_the_traffic(saved):
     def work(n, rng):
         return 100, {"gen_ai.usage.output_tokens": 30, "generation.first_token_ms": 12.0}

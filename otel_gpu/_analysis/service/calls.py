@@ -135,6 +135,12 @@ class Account:
     def _process(self, place: int) -> Process:
         return self._processes[place >> 32].process
 
+    def _latency(self, record: Record) -> float:
+        """Until the host and the GPU were both done with it. A shared device's time may be another call's."""
+        if math.isnan(record.gpu_ms) or self._labels[record.label].overlapped:
+            return record.host_ms
+        return max(record.host_ms, record.gpu_ms + (0 if math.isnan(record.queue_ms) else record.queue_ms))
+
     def role(self, record: Record) -> str:
         return self._labels[record.label].span_role
 
@@ -194,7 +200,7 @@ class Account:
                 name = f"{key[0]} ({key[1]})" if key[1] and classes[key[0]] > 1 else key[0]
                 route = routes[key, process.service] = Route(name, key[0] in self.notes.servers)
                 route.is_nested = parent is not None and self._counts[self._keys[parent.label]] >= MIN_CALLS
-            start, end = record.start / 1e6, record.start / 1e6 + _latency(record)
+            start, end = record.start / 1e6, record.start / 1e6 + self._latency(record)
             route.first, route.last = min(route.first, start), max(route.last, end)
             if self._counts[key] >= MIN_CALLS:
                 since, until = self.serving.get(process, (end, end))
@@ -206,7 +212,7 @@ class Account:
             else:
                 route.places.append(place)
                 route.starts.append(start)
-                route.times.append(_latency(record))
+                route.times.append(self._latency(record))
         services = Counter(key for key, _ in routes)
         for (key, service), route in routes.items():
             route.name += f" ({service})" * (services[key] > 1)
@@ -247,7 +253,7 @@ class Account:
         for place in places:
             record = self.record(place)
             call = Call(
-                route.name, record.trace_id, self._process(place), record.start / 1e6, _latency(record)
+                route.name, record.trace_id, self._process(place), record.start / 1e6, self._latency(record)
             )
             insides[call] = self._inside(record)
             for depth, one, _ in insides[call]:
@@ -299,12 +305,13 @@ class Account:
             name, role = self._labels[one.label].name, self.role(one)
             if batch:
                 name = f"the linked {name}" if batch == name else f"{name} in the linked {batch}"
-            call.parts[depth, name] = call.parts.get((depth, name), 0) + one.ms
+            ms = one.host_ms if self._labels[one.label].overlapped else one.ms
+            call.parts[depth, name] = call.parts.get((depth, name), 0) + ms
             if role in _CAUSES and role not in PAUSES:
                 call.causes[role] = min(call.ms, call.causes.get(role, 0) + one.host_ms)
         # The first span to reach the GPU waits for other calls' work. Later ones wait for this call's own.
         on_gpu = min((one for _, one, _ in inside if not math.isnan(one.queue_ms)), default=None)
-        if on_gpu and on_gpu.start / 1e6 + _latency(on_gpu) <= call.end + 1:
+        if on_gpu and on_gpu.start / 1e6 + self._latency(on_gpu) <= call.end + 1:
             call.gpu_wait = on_gpu.queue_ms
         pauses = self.pauses.get(call.process, [])
         for at in range(bisect_left(pauses, record.start, key=lambda one: one.end), len(pauses)):
@@ -325,12 +332,6 @@ def _is_queue(stays: list[tuple[int, int]], ends: list[int]) -> bool:
 
     hands_over = 4 * nearness(a[1] for a, _ in pairs) < nearness(sum(a) // 2 for a, _ in pairs)
     return hands_over or fmean(a[1] <= b[1] for a, b in pairs) >= 0.95
-
-
-def _latency(record: Record) -> float:
-    if math.isnan(record.gpu_ms):
-        return record.host_ms
-    return max(record.host_ms, record.gpu_ms + (0 if math.isnan(record.queue_ms) else record.queue_ms))
 
 
 def by_process(calls: Iterable[Call]) -> Iterable[list[Call]]:
