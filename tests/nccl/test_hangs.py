@@ -18,12 +18,16 @@ def line_of(text):
     return f"job.py:{next(number for number, line in enumerate(lines, 1) if text in line)}"
 
 
+def only(findings):
+    assert len(findings) == 1, "\n".join(f"{each['kind']}: {each['summary']}" for each in findings)
+    return findings[0]
+
+
 def ending(programs, arguments, **settings):
     """The only finding, the whole report and the spans."""
     result = nccl.run_job(programs, arguments, status=1, **nccl.PROMPT_ABORT | settings)
     found = report(programs.folder)
-    (finding,) = found["findings"]
-    return finding, found, result.spans
+    return only(found["findings"]), found, result.spans
 
 
 def test_a_rank_that_is_stuck_in_the_first_step_is_named_with_the_collective_and_both_lines(programs):
@@ -58,7 +62,7 @@ def test_a_rank_that_keeps_the_gil_until_it_is_killed_hangs_and_has_not_vanished
         (frozen,) = (span for span in starts if span["attributes"]["distributed.rank"] == 0)
         os.kill(frozen["resource"]["process.pid"], signal.SIGKILL)  # as torchrun would, half a minute later
         programs.finish(launcher, 1)
-    (finding,) = report(programs.folder)["findings"]
+    finding = only(report(programs.folder)["findings"])
     assert "holds the GIL" in finding["summary"]
     assert (finding["kind"], finding["ranks"]) == ("hang", [0])
 
