@@ -304,7 +304,7 @@ def test_a_rank_that_any_finding_names_is_marked(drawn):
 
 def test_a_healthy_run_has_no_finding_and_no_culprit(opened):
     ends = [request([ended(rank)], host=f"node{rank}", pid=rank + 100) for rank in range(4)]
-    page = opened([*job(steps=30), *ends])
+    page = opened([*job(lambda step, rank, place: 40 * (place == "backward"), steps=30), *ends])
     assert page.inner_text("#findings") == "No findings."
     assert page.locator(".culprit").count() == 0
     assert "compute" in page.inner_text("#budget .legend") and page.is_visible("#budget figure svg")

@@ -224,7 +224,7 @@ def test_overlap_is_left_out_of_a_row_or_else_marked_in_every_output(saved, tmp_
 
 def test_the_last_steps_are_judged_without_the_earlier_ones(tmp_path):
     def late_at_first(step, rank, name):
-        return 200 * (rank == 2 and step < 20 and name == "dataloader")
+        return 200 * (rank == 2 and step < 20 and name == "dataloader") + 40 * (name == "backward")
 
     path = write(tmp_path / "a.jsonl", *job(late_at_first, steps=30))
     assert [one["ranks"] for one in report(path)["findings"]] == [[2]]
