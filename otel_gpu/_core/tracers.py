@@ -73,7 +73,8 @@ def _bind() -> None:
         else:
             _bound = _adapted(provider.get_tracer(names.SCOPE, __version__))
         _bound_for = seen
-    if not state.exporting_began and _captured_by is None and settings.TRACE_DIR.text():
+    is_isolated = "_OTEL_GPU_RUN" in os.environ  # under `otel-gpu run`, and left out on purpose
+    if not (state.exporting_began or is_isolated) and _captured_by is None and settings.TRACE_DIR.text():
         fix = "call otel_gpu.configure() before the first span, or start the program with `otel-gpu run`"
         warn_once(fix, "%s is set, but nothing writes spans there: %s.", settings.TRACE_DIR.name, fix)
 

@@ -67,7 +67,7 @@ def test_a_child_is_traced_once_unless_it_is_isolated(programs):
 def as_child(programs, *command, **settings):
     """The command's output as a child under `otel-gpu run`, which must be what it is untraced."""
     parent = programs.write("import subprocess, sys\nsys.exit(subprocess.call(sys.argv[1:]))", prelude=False)
-    plain = programs.finish(programs.launch(parent, *command, **settings))
+    plain = programs.finish(programs.launch(parent, *command, **settings, OTEL_GPU_TRACE_DIR=None))
     traced = programs.command("run", parent, *command, **settings)
     assert (traced.out, traced.err) == (plain.out, plain.err)
     return traced
