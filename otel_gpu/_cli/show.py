@@ -23,10 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--latest", action="store_true", help="the most recent trace (default)")
     which.add_argument("--slowest", action="store_true", help="the trace with the longest span")
-    which.add_argument("--trace", metavar="ID", type=_trace_id, help="the trace with this id, or its start")
+    which.add_argument(
+        "--trace", metavar="ID", type=trace_id_start, help="the trace with this id, or its start"
+    )
     parser.add_argument("--span", metavar="NAME", help="choose by the spans of this name; * is a wildcard")
     parser.add_argument(
-        "--step", metavar="N", type=_step, help="choose among the traces of this training step"
+        "--step", metavar="N", type=step_number, help="choose among the traces of this training step"
     )
     parser.add_argument("--errors", action="store_true", help="choose by the spans that failed alone")
     parser.add_argument("--attributes", action="store_true", help="print each span's attributes and events")
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         query = common.query_from(args)
         if args.trace:
-            spans = _with_id(query, args.trace)
+            spans = with_id(query, args.trace)
         else:
             chosen, spans = _best(query, criteria)
         nodes = trace.tree(spans)
@@ -60,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _with_id(query: sources.Query, prefix: str) -> list[Span]:
+def with_id(query: sources.Query, prefix: str) -> list[Span]:
     if len(prefix) == 32:
         query = dataclasses.replace(query, trace_id=prefix)
     if spans := selection.with_id(sources.read(query, common.warn), prefix):
@@ -85,13 +87,13 @@ def _best(query: sources.Query, criteria: selection.Criteria) -> tuple[Span, lis
     return chosen, spans
 
 
-def _step(text: str) -> int:
+def step_number(text: str) -> int:
     if match := re.fullmatch(r"#?(\d{1,18})", text.strip().replace(",", "")):
         return int(match[1])
     raise argparse.ArgumentTypeError(f"{text!r:.50} is not a step's number, such as 0 or 120")
 
 
-def _trace_id(text: str) -> str:
+def trace_id_start(text: str) -> str:
     if match := re.fullmatch(r"(?:0x)?([0-9a-f]{1,32})", text.strip().lower()):
         return match[1]
     raise argparse.ArgumentTypeError(f"{text!r} is not a trace id, which has up to 32 hexadecimal digits")

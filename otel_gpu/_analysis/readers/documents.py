@@ -27,7 +27,7 @@ _raw_decode = json.JSONDecoder().raw_decode
 
 # The spans stay undecoded, so that only one at a time takes memory and the garbage collector's time.
 _Scope = TypedDict("_Scope", {"scope": Any, "spans": list[msgspec.Raw]})  # noqa: UP013
-_Resource = TypedDict("_Resource", {"resource": Any, "scopeSpans": list[_Scope]})  # noqa: UP013
+_Resource = TypedDict("_Resource", {"resource": msgspec.Raw, "scopeSpans": list[_Scope]})  # noqa: UP013
 _Request = TypedDict("_Request", {"resourceSpans": list[_Resource]})  # noqa: UP013
 _decode_request = msgspec.json.Decoder(_Request).decode
 

@@ -146,7 +146,15 @@ def from_otlp(raw: Any, process: Process, scope: Scope) -> Span:
     return _linked(span, one.links) if one.links else span
 
 
+@functools.lru_cache(maxsize=16_384)
+def _known_process(text: bytes) -> Process:
+    """A process repeats its resource on every line."""
+    return otlp_process(_decode(text))
+
+
 def otlp_process(raw: Any) -> Process:
+    if type(raw) is msgspec.Raw:
+        return _known_process(bytes(raw))
     return _process(_attributes(msgspec.convert(_respelled(raw or {}), _Part, strict=False).attributes))
 
 
