@@ -1,9 +1,10 @@
 """Replays a simulated job's steps through real agents, a real gateway and a real Jaeger. Linux only.
 
     python -m benchmarks.fleet [--ranks N] [--steps N] [--detailed N] [--keep-percent P] [--disk]
+    python -m benchmarks.fleet --watch folder|jaeger [--ranks N] [--steps N] [--detailed N]
 
 Exits non-zero unless every kept step is in Jaeger with each of its spans once, and `otel-gpu report`
-names the planted straggler and nobody else.
+names the planted straggler and nobody else. With `--watch` it measures how `otel-gpu watch` keeps up instead.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks import live
 from tests.backends.job import RANKS_PER_HOST, Job
 from tests.backends.sender import request, send, span
 from tests.support.backends import CONFIG, Collector, Jaeger, clean_environment, poll
@@ -37,6 +39,9 @@ def parse_options():
     parser.add_argument("--decision-wait", type=int, default=30, help="the gateway's, in seconds (30)")
     parser.add_argument("--disk", action="store_true", help="Jaeger keeps its traces on disk")
     parser.add_argument("--seed", type=int, default=0, help="chooses the straggler and the noise (0)")
+    parser.add_argument(
+        "--watch", choices=("folder", "jaeger"), help="measure `otel-gpu watch` on this source"
+    )
     return parser.parse_args()
 
 
@@ -97,6 +102,11 @@ def find_stragglers(jaeger):
 def main():
     options = parse_options()
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.2f}")
+    if options.watch:
+        live.measure(
+            options.ranks, options.detailed or options.ranks, options.steps, options.watch == "jaeger"
+        )
+        return
     detailed = random.Random(options.seed).sample(range(options.ranks), options.detailed or options.ranks)
     job = Job(SERVICE, options.ranks, straggler=detailed[0], detailed=set(detailed), seed=options.seed)
     requests, expected = encode(job, options.steps, options.agents)

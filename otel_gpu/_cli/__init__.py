@@ -20,6 +20,8 @@ _COMMANDS = {
     "verify": "check the figures against independent readings, on this machine's GPU",
     "show": "print one trace as a waterfall",
     "report": "summarize many traces, or compare two runs",
+    "watch": "follow a run, and name its faults as they appear",
+    "ui": "serve the report as a page that is kept current",
     "profile": "profile a running program",
     "native": "build the optional C++ helper, or check it",
     "run": "trace a script without changing it",

@@ -1,0 +1,1 @@
+"""Follows a source while it is written, and judges its latest spans."""
