@@ -68,7 +68,7 @@ def draw(seed: int) -> dict:
     if rng.random() >= HEALTHY:
         fault, title, kind, one_rank, layouts = rng.choice(FAULTS)
     layout = rng.choice(layouts)
-    size, step_ms = rng.choice(LAYOUTS[layout]), rng.uniform(120, 240)
+    size, step_ms = rng.choice(LAYOUTS[layout]), rng.uniform(150, 300)
     backend = "nccl" if layout == "grid" or rng.random() < 0.5 else "gloo"
     cost = rng.uniform(0.4, 0.7) if fault == "transfers" else 0.12 * 5 ** rng.random()
     stages, chunks = (size // 2, rng.randint(3, 4)) if layout == "pipeline" else (1, 1)

@@ -67,7 +67,8 @@ class Stragglers(Analysis):
         compared = {rank for job in run.jobs if steps[job] >= MIN_STEPS for rank in job.compared}
         json = {"stragglers": stragglers, "ranks_compared": len(compared)}
         ranks = {rank for rank, _ in run.store.processes if rank is not None}
-        if len(ranks) < 2:
+        # An engine's ranks are compared by their own analysis.
+        if len(ranks) < 2 or (not run.jobs and any(one.span_role == "engine" for one in run.store.labels)):
             return Result(json=json)
         findings = [
             replace(finding, summary=run.which(job) + finding.summary)

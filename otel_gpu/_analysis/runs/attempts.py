@@ -26,14 +26,25 @@ class Attempt:
     jobs: list[Job] = field(default_factory=list)
     launchers: list[Life] = field(default_factory=list)  # they started members, and did not train
     helpers: list[Life] = field(default_factory=list)  # such as a loader's workers: their end says nothing
+    start: int = 2**64
+    end: int = 0
+    ranks: set[int | None] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
 
-    @property
-    def start(self) -> int:
-        return min(life.start + life.offset for life in self.members)
+    def __post_init__(self) -> None:
+        self._cover(self.members)
 
-    @property
-    def end(self) -> int:
-        return max(life.end + life.offset for life in self.members)
+    def take(self, other: Attempt) -> None:
+        self.members += other.members
+        self.jobs += other.jobs
+        self._cover(other.members)
+
+    def _cover(self, lives: Sequence[Life]) -> None:
+        for life in lives:
+            self.start = min(self.start, life.start + life.offset)
+            self.end = max(self.end, life.end + life.offset)
+            self.ranks.add(life.rank)
+            self.hosts.add(life.process.host)
 
     @property
     def is_ranked(self) -> bool:
@@ -72,6 +83,8 @@ class Attempt:
 
     def judge(self, now: int) -> None:
         self._align_clocks()
+        self.start, self.end = 2**64, 0
+        self._cover(self.members)
         lives, end = self.members + self.launchers, self.end
         recent = any(abs(now - life.end) < _SILENCE_NS for life in lives)
         in_future = all(life.end > now + _SILENCE_NS for life in lives)
@@ -112,16 +125,20 @@ def find(lives: Sequence[Life], jobs: Iterable[Job], now: int) -> list[Attempt]:
     }
     members = [life for life in candidates if life not in launchers]
     attempts: list[Attempt] = []
+    recent: list[Attempt] = []  # those that a later process can still belong to
     for attempt in _by_job(members, jobs):
-        if (host := _host_for(attempt, attempts, above)) is None:
-            attempts.append(attempt)
+        if not attempt.members[1:]:
+            recent = [one for one in recent if one.end >= attempt.start - _SKEW_NS * one.is_ranked]
+        if host := _host_for(attempt, recent, above):
+            host.take(attempt)
         else:
-            host.members += attempt.members
-            host.jobs += attempt.jobs
+            attempts.append(attempt)
+            recent.append(attempt)
     # A program that only drives a job, such as Ray's driver, or a rank that failed before it had its number.
+    training = [one for one in reversed(attempts) if one.jobs]
     for driver in [one for one in attempts if not (one.is_ranked or one.members[0].trains)]:
-        for attempt in reversed(attempts):
-            if attempt.jobs and _service(attempt) == _service(driver) and _gap(attempt, driver) <= 0:
+        for attempt in training:
+            if _service(attempt) == _service(driver) and _gap(attempt, driver) <= 0:
                 attempt.launchers += driver.members
                 attempts.remove(driver)
                 break
@@ -156,7 +173,7 @@ def _by_job(members: list[Life], jobs: Iterable[Job]) -> Iterable[Attempt]:
     """Those that share steps' traces, and the jobs that one process took part in, are one attempt."""
     of: dict[object, Attempt] = {}
     for life in members:
-        of.setdefault(life.process, Attempt([])).members.append(life)
+        of.setdefault(life.process, Attempt([])).take(Attempt([life]))
     for job in jobs:
         found = dict.fromkeys(
             of[key] for track in job.tracks.values() if (key := track.records.process) in of
@@ -165,8 +182,7 @@ def _by_job(members: list[Life], jobs: Iterable[Job]) -> Iterable[Attempt]:
             first, *others = found
             first.jobs.append(job)
             for other in others:
-                first.members += other.members
-                first.jobs += other.jobs
+                first.take(other)
                 of.update({life.process: first for life in other.members})
     # The attempts that are known from their steps come first, so that a lone rank finds its own among them.
     return sorted(dict.fromkeys(of.values()), key=lambda attempt: (len(attempt.members) < 2, attempt.start))
@@ -183,16 +199,14 @@ def _host_for(new: Attempt, attempts: list[Attempt], above: dict[Life, list[Life
             if alike and not one.is_ranked and _gap(one, new) <= 0:
                 return one
         return None
-    ranks = {one.rank for one in new.members}
     fitting = [
         one
         for one in attempts
         if one.is_ranked
         and _launch(one) == _launch(new)
-        and ranks.isdisjoint(other.rank for other in one.members)
-        and not all(any(job.run_id for job in each.jobs) and each.members[1:] for each in (one, new))
-        and _gap(one, new)
-        < (_STAGGER_NS if {life.process.host} == {each.process.host for each in one.members} else _SKEW_NS)
+        and new.ranks.isdisjoint(one.ranks)
+        and not all(any(job.run_id for job in each.jobs) and len(each.members) > 1 for each in (one, new))
+        and _gap(one, new) < (_STAGGER_NS if {life.process.host} == one.hosts else _SKEW_NS)
     ]
     return min(fitting, key=lambda one: (_gap(one, new) > 0, one.start), default=None)
 

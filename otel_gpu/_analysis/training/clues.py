@@ -100,6 +100,12 @@ def other_cause(contrast: Contrast, extra_ms: float) -> tuple[str, str]:
     return "", ""
 
 
+def lags(contrast: Contrast, extra_ms: float) -> bool:
+    """Whether the usual hosts lose that time too, waiting for a core, and only hide it with their lead on the GPU."""
+    own, usual = levels(contrast, lambda one: one.ahead)
+    return own < 0.5 < usual and levels(contrast, lambda one: one.core_wait_ms)[1] > extra_ms
+
+
 def throttled(contrast: Contrast) -> str:
     """The reasons for which the card was slowed in most of the slow iterations, and not in the usual ones."""
 

@@ -184,6 +184,9 @@ def _judge(
             return None  # it only lags behind hosts that are just as slow
         function = clues.function(span, own, others)
     plain = suspect.kind == "straggler"
+    cause = clues.other_cause(contrast, extra_ms) if plain else ("", "")
+    if main.category == "compute" and not (cause[0] or function) and clues.lags(contrast, extra_ms):
+        return None
     throttled = clues.throttled(contrast) if plain and main.category == "compute" else ""
     typical = min(steps, key=lambda one: abs(suspect.delays[one.position] - extra_ms))
     return Culprit(
@@ -205,6 +208,6 @@ def _judge(
         costly=costly,
         example=steps[0] if since else typical,
         function=function,
-        cause=clues.other_cause(contrast, extra_ms) if plain else ("", ""),
+        cause=cause,
         throttled=throttled,
     )

@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
     @property
     def ms(self) -> float:
-        return median(iteration.ms for iteration in self.iterations.values())
+        return sum(iteration.ms for iteration in self.iterations.values()) / len(self.iterations)
 
     @property
     def whole(self) -> bool:

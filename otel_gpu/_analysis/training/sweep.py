@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from otel_gpu._analysis.store import Records, Role
-from otel_gpu._analysis.training.gpu_clock import Placed, is_beside
+from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS, Placed, is_beside
 from otel_gpu._analysis.training.places import BETWEEN_STEPS, LOADER_START, Places
 from otel_gpu._model import names
 
@@ -27,6 +27,8 @@ class Iteration(NamedTuple):
     #: The same in order. The last leg has no call, so its label is -1.
     legs: list[Leg]
     work_ms: float
+    tokens: float  # 0 when unknown, as is the next
+    core_wait_ms: float
     throttled: str
     #: By span name: the host's time in collections, compiles and fetches, even if queued GPU work hid it.
     paused: dict[str, float]
@@ -34,10 +36,9 @@ class Iteration(NamedTuple):
     sent: dict[str, float]
     #: By span name and frame: the time that Python's samples stand for.
     frames: dict[tuple[str, str], float]
-    tokens: float  # 0 when unknown, as are the next two
     elements: float  # of the outermost modules' inputs
-    core_wait_ms: float
     overlapped: bool
+    ahead: bool  # whether the host kept its GPU's queue filled throughout
 
 
 class Waits:
@@ -140,12 +141,13 @@ def sweep(
                 call(index, 0)
     legs.append((work, -1, -1, -1, 0))
     work_ms = end - start - sum(leg[-1] for leg in legs)
-    return Iteration(end - start, whole, dict(times), legs, work_ms, *_clues(records, spans, step))
+    own = step.record.size, step.record.core_wait_ms
+    return Iteration(end - start, whole, dict(times), legs, work_ms, *own, *_clues(records, spans, step))
 
 
 def _clues(
     records: Records, spans: Sequence[Placed], step: Placed
-) -> tuple[str, dict[str, float], dict[str, float], dict[tuple[str, str], float], float, float, float, bool]:
+) -> tuple[str, dict[str, float], dict[str, float], dict[tuple[str, str], float], float, bool, bool]:
     """The fields of an iteration from `throttled` on."""
     paused: dict[str, float] = {}
     sent: dict[str, float] = {}
@@ -163,7 +165,10 @@ def _clues(
         for frame, ms, before_ms in records.samples.get(record.id, ()):
             for key, part in ((label.name, frame), ms - before_ms), ((BETWEEN_STEPS, frame), before_ms):
                 frames[key] = frames.get(key, 0) + part
-    return throttled, paused, sent, frames, step.record.size, elements, step.record.core_wait_ms, overlapped
+    ahead = step.record.queue_ms > TOLERANCE_MS and not any(
+        one.record.queue_ms < TOLERANCE_MS for one in spans
+    )
+    return throttled, paused, sent, frames, elements, overlapped, ahead
 
 
 def _events(
