@@ -148,6 +148,7 @@ def train(steps):
         )
         slow_ms += extra_ms("slowdown") * (step >= steps // 2) + extra_ms("gradual") * step / (steps - 1)
         slow_ms += extra_ms("moving") * (random.Random(case.seed - step).randrange(case.size) == rank)
+        slow_ms += case.extra_ms / case.stages * (case.fault == "heavy_stage" and not fault)  # balanced
         pace = len(x) / 12 + slow_ms / case.step_ms
         run_step(x.to(device, non_blocking=True).requires_grad_())
         optimizer.step()
@@ -164,9 +165,11 @@ def train(steps):
             torch.save(Checkpoint(), io.BytesIO())
         if step % PERIOD == 1 and extra_ms("evaluation"):
             pace = PERIOD * extra_ms("evaluation") / case.step_ms
+            model.eval()
             with torch.no_grad():
                 for batch in torch.utils.data.DataLoader(torch.ones(3, WIDTH), batch_size=1):
                     getattr(model, "module", model)(batch.to(device))
+            model.train()
     if on_gpu:
         torch.cuda.synchronize()
     return [ends[0].elapsed_time(end) if on_gpu else 1000 * (end - ends[0]) for end in ends]

@@ -61,6 +61,8 @@ class GpuClock:
                     start += queue_ms
                 if waits or start + gpu_ms > end:
                     end = start + gpu_ms
+                if label.role in (Role.WAIT, Role.LAUNCH) and not side:  # readings must not swap two calls
+                    start, end = max(start, self._queued_until), max(end, self._queued_until)
             if not side and label.role != Role.FOLDED:
                 if start > self._queued_until:
                     self._queued_until = start

@@ -77,7 +77,7 @@ def _script(job: Job, step: Step, meetings: dict[object, _Meeting]) -> Script:
     script, trips = Script(step, {}, {}, []), _trips(meetings, step.position)
     for rank, iteration in step.iterations.items():
         labels, moves, work = job.tracks[rank].records.labels, list[_Move](), dict[Phase, float]()
-        for (times, label, _, place, wait_ms), (meeting, comes) in zip(
+        for (times, label, number, place, wait_ms), (meeting, comes) in zip(
             iteration.legs, calls[rank], strict=True
         ):
             for at, ms in times.items():
@@ -91,8 +91,8 @@ def _script(job: Job, step: Step, meetings: dict[object, _Meeting]) -> Script:
             phase, ms = _transfer(job, labels[label], meeting, wait_ms, trips)
             if meeting is not None:
                 ms *= meeting.left.pop(rank, None) is not None  # once, however often it waits
-                # A send that returned at once may have been buffered.
-                if not (meeting.pair and meeting.pair[0] == rank and wait_ms < TOLERANCE_MS):
+                # A send that returned at once may have been buffered, and a wait with no number may be for nobody.
+                if wait_ms >= TOLERANCE_MS or (meeting.pair[1] == rank if meeting.pair else number >= 0):
                     moves.append(_Move(work, meeting, True))
                     work = {}
             if job.places[place].category != "communication":
