@@ -263,3 +263,29 @@ def test_a_host_that_only_lags_behind_equally_slow_ones_is_not_blamed(others, ex
         trace.step(lambda rank: sampled("log (train.py:9)" if rank else others, 300, 300), between=[0, 200])
     spans = [one._replace(gpu_ms=one.host_ms) for one in trace.spans]
     only(analyse(spans)[0], *expected)
+
+
+def test_a_collective_that_is_waited_for_a_step_later_hides_nothing_of_a_slow_rank():
+    trace, came = Trace(2), []
+    for step in range(20):
+        trace.work("backward", [240, 360])
+        call = {names.OPERATION: "all_reduce", names.GROUP: "0"}
+        if step:
+            waits = [max(0, max(came) - now) + 0.01 for now in trace.now]
+            trace.work("collective_wait", waits, names.WAIT_ROLE, call | {names.SEQUENCE: step})
+        trace.work(
+            "all_reduce", 0.01, names.COLLECTIVE_ROLE, call | {names.SEQUENCE: step + 1, names.ASYNC: True}
+        )
+        came = list(trace.now)
+        trace.step()
+    assert only(trace.report, "straggler", [1]).share == pytest.approx(1 / 3, abs=0.015)
+
+
+def test_a_rank_whose_gpu_clock_was_not_matched_costs_as_much_as_one_whose_was():
+    shape = Shape(dp=1, tp=4, layers=4, nccl=True, reads_loss=False, steps=10)
+    spans = Job(shape, (Fault("slow_gpu", frozenset([1]), 50),)).spans
+    share = only(analyse(spans)[0], "straggler", [1]).share
+    for one in spans:
+        if one.rank == 2:
+            one.attributes.pop(names.GPU_QUEUE_MS, None)
+    assert only(analyse(spans)[0], "straggler", [1]).share == pytest.approx(share, abs=0.01)

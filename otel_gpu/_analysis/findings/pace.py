@@ -30,7 +30,9 @@ def findings(
     positions = [at for at in positions if survey.ms[at] and at not in survey.overlapped]
     for keys in ["culprits"], ["culprits", *explained]:
         saved = [losses.saved[key] for key in keys if key in losses.saved]
-        times = [survey.ms[at] - sum(each[at] for each in saved) for at in positions]
+        times = [
+            max(survey.ms[at], survey.busiest_ms[at]) - sum(each[at] for each in saved) for at in positions
+        ]
         if not (found := onset.find(times)) or found.end == len(times):
             break
     if not found or (rise_ms := found.after - found.before) < _MIN_RISE_MS:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from statistics import fmean, median
 
+from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
 from otel_gpu._analysis.training.places import Place, Places
 from otel_gpu._analysis.training.sweep import Iteration
 from otel_gpu._util.text import duration
@@ -102,7 +103,7 @@ def other_cause(contrast: Contrast, extra_ms: float) -> tuple[str, str]:
 
 def lags(contrast: Contrast, extra_ms: float) -> bool:
     """Whether the usual hosts lose that time too, waiting for a core, and only hide it with their lead on the GPU."""
-    own, usual = levels(contrast, lambda one: one.ahead)
+    own, usual = levels(contrast, lambda one: one.lead_ms > TOLERANCE_MS)
     return own < 0.5 < usual and levels(contrast, lambda one: one.core_wait_ms)[1] > extra_ms
 
 

@@ -6,6 +6,7 @@ then for the transfer. No two hosts' clocks are compared.
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from otel_gpu._analysis.store import Label, Role
 from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
 from otel_gpu._analysis.training.jobs import Job, Step
 from otel_gpu._analysis.training.places import Phase
+from otel_gpu._analysis.training.sweep import Iteration
 
 #: By rank, its time in each phase of one step. A transfer's phase is named for its group.
 Work = dict[int, dict[Phase, float]]
@@ -35,7 +37,7 @@ class _Meeting:
     came: dict[int, float] = field(default_factory=dict)
     left: dict[int, tuple[float, float]] = field(default_factory=dict)
     pair: tuple[int, int] | None = None  # the sender and the receiver
-    shortest_ms: float = float("inf")
+    shortest_ms: float = math.inf
     absent: int = 0  # how many have yet to come in the replay
     last_came: Sequence[float] = ()  # in each scenario
 
@@ -69,7 +71,26 @@ def scripts(job: Job) -> Iterator[Script]:
             meetings = {
                 k: one for k, one in meetings.items() if one.position >= step.position - _LONGEST_FLIGHT
             }
+            _borrow_order(job, step.iterations)
             yield _script(job, step, meetings)
+
+
+def _borrow_order(job: Job, iterations: Mapping[int, Iteration]) -> None:
+    """Where it is unknown when a GPU reached its calls, spreads the work between them as a peer's was."""
+    unplaced = [rank for rank, one in iterations.items() if math.isnan(one.lead_ms)]
+    if not 0 < len(unplaced) < len(iterations):
+        return
+    models = {
+        (job.stage_of.get(r), len(one.legs)): one
+        for r, one in iterations.items()
+        if not math.isnan(one.lead_ms)
+    }
+    for rank in unplaced:
+        own = iterations[rank]
+        if model := models.get((job.stage_of.get(rank), len(own.legs))):
+            scales = {at: ms / model.times[at] for at, ms in own.times.items() if model.times.get(at, 0) > 0}
+            for (work, *_), (theirs, *_) in zip(own.legs, model.legs, strict=True):
+                work |= {at: theirs.get(at, 0) * scales[at] for at in scales.keys() & {*work, *theirs}}
 
 
 def _script(job: Job, step: Step, meetings: dict[object, _Meeting]) -> Script:

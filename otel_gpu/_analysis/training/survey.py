@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
 
+from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
 from otel_gpu._analysis.training.jobs import Job
 from otel_gpu._analysis.training.links import Links
 from otel_gpu._analysis.training.places import USEFUL, Phase
@@ -36,6 +37,8 @@ class Survey:
         self._job = job
         #: Each step's time, by its position. It is 0 for a warm-up.
         self.ms = array("d", [0]) * len(job)
+        #: The most that a rank worked in it. That can be longer, while the others are using up some slack.
+        self.busiest_ms = array("d", self.ms)
         self.steps = self.steps_compared = 0
         #: The positions of the steps whose GPU times may include the work of other threads.
         self.overlapped: set[int] = set()
@@ -64,6 +67,7 @@ class Survey:
     def _add(self, script: Script) -> None:
         step, work = script.step, script.work
         self.ms[step.position] = ms = step.ms
+        self.busiest_ms[step.position] = max(one.work_ms for one in step.iterations.values())
         self.steps += 1
         for rank, phases in work.items():
             self.work_ms[rank] += step.iterations[rank].work_ms
@@ -102,9 +106,9 @@ class Survey:
                     self.excess[index, phase][rank].positions.append(script.step.position)
                     self.excess[index, phase][rank].ms.append(ms)
         waits = [one.core_wait_ms for one in iterations]
-        # In a pipeline, a pause stalls the next stage even if all ranks have as many.
-        usual_wait_ms = 0 if self._job.stages[1:] else median_low(waits)
-        self.core_wait_ms += waits[useful.index(max(useful))] - usual_wait_ms
+        # Equal pauses cancel out, unless they stall a pipeline's next stage, or only some hosts have a lead to hide them.
+        unequal = self._job.stages[1:] or len({one.lead_ms > TOLERANCE_MS for one in iterations}) > 1
+        self.core_wait_ms += waits[useful.index(max(useful))] - (0 if unequal else median_low(waits))
         for key, moments in self._moments.items():
             if all(sizes := [getattr(one, key) for one in iterations]):
                 for x, y in zip(_centred(sizes), _centred(useful), strict=True):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from otel_gpu._analysis.store import Records, Role
-from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS, Placed, is_beside
+from otel_gpu._analysis.training.gpu_clock import Placed, is_beside
 from otel_gpu._analysis.training.places import BETWEEN_STEPS, LOADER_START, Places
 from otel_gpu._model import names
 
@@ -38,7 +39,8 @@ class Iteration(NamedTuple):
     frames: dict[tuple[str, str], float]
     elements: float  # of the outermost modules' inputs
     overlapped: bool
-    ahead: bool  # whether the host kept its GPU's queue filled throughout
+    #: The least by which the host was ahead of its GPU. NaN if that, and so the place of its waits, is unknown.
+    lead_ms: float
 
 
 class Waits:
@@ -147,15 +149,18 @@ def sweep(
 
 def _clues(
     records: Records, spans: Sequence[Placed], step: Placed
-) -> tuple[str, dict[str, float], dict[str, float], dict[tuple[str, str], float], float, bool, bool]:
+) -> tuple[str, dict[str, float], dict[str, float], dict[tuple[str, str], float], float, bool, float]:
     """The fields of an iteration from `throttled` on."""
     paused: dict[str, float] = {}
     sent: dict[str, float] = {}
     frames: dict[tuple[str, str], float] = {}
+    leads: list[float] = []
     throttled, elements, overlapped = step.label.throttled, 0.0, False
     for span in spans:
         record, label = span.record, span.label
         throttled, overlapped = throttled or label.throttled, overlapped or label.overlapped
+        if label.role != Role.FOLDED and not math.isnan(record.gpu_ms):
+            leads.append(record.queue_ms)
         if label.operation:
             sent[label.group] = sent.get(label.group, 0) + record.size
         elif label.span_role in _PAUSES:
@@ -165,10 +170,8 @@ def _clues(
         for frame, ms, before_ms in records.samples.get(record.id, ()):
             for key, part in ((label.name, frame), ms - before_ms), ((BETWEEN_STEPS, frame), before_ms):
                 frames[key] = frames.get(key, 0) + part
-    ahead = step.record.queue_ms > TOLERANCE_MS and not any(
-        one.record.queue_ms < TOLERANCE_MS for one in spans
-    )
-    return throttled, paused, sent, frames, elements, overlapped, ahead
+    lead_ms = math.nan if any(map(math.isnan, leads)) else min(leads, default=0)
+    return throttled, paused, sent, frames, elements, overlapped, lead_ms
 
 
 def _events(
