@@ -118,9 +118,12 @@ def test_the_terminal_tells_none_from_cannot_tell(saved):
 def test_the_terminal_shows_each_span_by_rank_and_the_straggler(saved):
     out = cli("report", saved(job(slow(2, "dataloader"), noise_ms=0, sampled=bool))).out
     assert "dataloader work 3.00 ms 3.00 ms 203 ms 3.00 ms" in " ".join(out.split())
-    assert out.splitlines()[3] == (
-        "1. straggler: Rank 2 holds the others up by 200 ms in 11 of 11 steps (83% of the time), "
-        "working 200 ms longer in dataloader."
+    assert (
+        out.splitlines()[3]
+        == (
+            "1. straggler: Rank 2 holds the others up by 200 ms in 11 of 11 steps (87% of the time), "  # of 230 ms
+            "working 200 ms longer in dataloader."
+        )
     )
 
 

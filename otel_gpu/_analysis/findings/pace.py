@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import sub
+from statistics import median
 
 from otel_gpu._analysis import onset, phrases
 from otel_gpu._analysis.advice import ADVICE
 from otel_gpu._analysis.results import MIN_SHARE, Finding
 from otel_gpu._analysis.training import clues
-from otel_gpu._analysis.training.jobs import Job
+from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
 from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
 from otel_gpu._analysis.training.places import BETWEEN_STEPS
 from otel_gpu._analysis.training.sweep import Iteration
@@ -35,12 +37,20 @@ def findings(
         ]
         if not (found := onset.find(times)) or found.end == len(times):
             break
-    if not found or (rise_ms := found.after - found.before) < _MIN_RISE_MS:
+    if not found:
         return
     before, after = positions[: found.start] or positions[:1], positions[found.start : found.end]
+    # A start that was as slow shows that the level moves anyway.
+    level_ms = found.before if found.gradual else max(found.before, median(times[: found.start]))
     lasting = found.end == len(times)
-    lost_ms = sum(ms - found.before for ms in times[found.start : found.end])
-    share = rise_ms / found.after if lasting else min(lost_ms, rise_ms * len(after)) / survey.wall_ms
+    latest_ms = (
+        median(times[-max(MIN_STEPS, len(after) // 3) :]) * lasting
+    )  # noise can hide that it still rises
+    if (rise_ms := max(found.after, latest_ms) - level_ms) < _MIN_RISE_MS:
+        return
+    was_ms = level_ms + median(sum(each[at] for each in saved) for at in before)
+    lost_ms = sum(ms - level_ms for ms in times[found.start : found.end])
+    share = rise_ms / (was_ms + rise_ms) if lasting else min(lost_ms, rise_ms * len(after)) / survey.wall_ms
     slow = after[-max(3, len(after) // 8) :] if found.gradual else after
     blamed = {rank for one in losses.culprits for rank in one.ranks}
     ranks = clues.spread(sorted(job.detailed - blamed or job.detailed), 4)
@@ -57,11 +67,12 @@ def findings(
         function = clues.function(span, job.iterations(ranks, slow), job.iterations(ranks, before))
         where += f", in {function}" * bool(function)
     cause, clause = clues.other_cause(contrast, rise_ms)
-    if cause == "core" and share < MIN_CORE_SHARE:
+    on_cores = sub(*clues.levels(contrast, lambda one: one.core_wait_ms)) / rise_ms
+    if share < MIN_CORE_SHARE and (cause == "core" or share * (1 - on_cores) < MIN_SHARE):
         return
     if throttled := clues.throttled(contrast):
         cause, clause = "throttled", f"runs on a GPU that is throttled ({throttled})"
-    start, was, now = first.record.number, duration(found.before), duration(found.after)
+    start, was, now = first.record.number, duration(was_ms), duration(was_ms + rise_ms)
     when = f"From step {start} on" if lasting else f"From step {start} to {last.record.number}"
     change = f"grows gradually from {was} to {now}" if found.gradual else f"takes {now} in place of {was}"
     summary = (

@@ -167,7 +167,8 @@ class Lives:
                 # Asked now, so that a process which ends while its spans are read does not seem to vanish.
                 life = self._recorded[key] = Life(span.process, alive=processes.is_alive(name))
             life.aliases.add(span.process)
-            life.start = min(life.start, span.start - int(1e6 * (span.amount(names.PROCESS_AGE_MS) or 0)))
+            born = span.start - int(1e6 * (span.amount(names.PROCESS_AGE_MS) or 0))
+            life.start = min(life.start, born if born >= 0 else span.start)
             if span.failed and span.name == names.PROCESS_HEARTBEAT_SPAN:
                 life.dead_thread = span
             elif (span.end, span.name == names.PROCESS_END_SPAN) > (life.end, False):

@@ -155,14 +155,18 @@ def _judge(
     typical_ms = chance.least_of_longest(sorted(suspect.delays.values()), 0.5)
     least_ms = min(typical_ms / 2, max(typical_ms / 20, suspect.noise_ms))
     late = [at for at, ms in sorted(suspect.delays.items()) if ms >= least_ms and at >= since]
-    rest_ms, wall_ms = sum(mended[since:]), sum(survey.ms[since:])
-    cost_ms = sum(lengths[since:]) - rest_ms
+    counted = [at for at, ms in enumerate(survey.ms) if ms and at >= since]
+    if len(late) >= 0.8 * len(counted) and len(counted) >= MIN_STEPS + 2:
+        # A pause on any rank hides a steady delay for a step, which would tell in a short run.
+        counted = sorted(counted, key=lambda at: (lengths[at] - mended[at]) / survey.ms[at])[2:]
+    rest_ms, wall_ms, with_ms = (sum(each[at] for at in counted) for each in (mended, survey.ms, lengths))
+    cost_ms, late_steps = with_ms - rest_ms, min(len(late), len(counted))
     # A worse culprit stretches the wall time, so a delay is also set against what would be left.
     costly = cost_ms >= min(MIN_SHARE * wall_ms, max(_MIN_SHARE_OF_REST * rest_ms, _MIN_SHARE / 2 * wall_ms))
     peers = [peer for peer in suspect.peers if peer not in slow] or [p for p in suspect.peers if p != rank]
     # Noise makes every rank a little late somewhere.
     net_ms = survey.work_ms[rank] - median(survey.work_ms[peer] for peer in peers)
-    if not late or cost_ms < MIN_DELAY_MS * len(late):
+    if not late_steps or cost_ms < MIN_DELAY_MS * late_steps:
         return None
     if not costly and min(cost_ms, net_ms) < _MIN_SHARE * wall_ms:
         return None
@@ -199,7 +203,7 @@ def _judge(
         ),
         span=span,
         span_excess_ms=excess_ms,
-        delay_ms=min(extra_ms, cost_ms / len(late) + suspect.noise_ms),
+        delay_ms=min(extra_ms, cost_ms / late_steps + suspect.noise_ms),
         late_steps=len(late),
         first_step=steps[0].record.number,
         last_step=steps[-1].record.number,

@@ -38,7 +38,15 @@ class Losses:
                 mean = fmean(self.stage_ms)
                 factors = {rank: mean / self.stage_ms[stage] for rank, stage in job.stage_of.items()}
                 mends["stages"] = partial(_scale, lambda r, p: factors[r] if p.category == "compute" else 1)
-            if sum(survey.uneven.values()) >= least_ms:
+            blamed_ms = max(
+                (
+                    sum(one.suspect.delays.values())
+                    for one in self.culprits
+                    if one.category in USEFUL and one.costly
+                ),
+                default=0,
+            )
+            if sum(survey.uneven.values()) - blamed_ms >= least_ms:
                 mends["uneven"] = partial(_even_out, job.peers, survey.follows is not None)
             # The wait for a rank that is not seen would pass for a transfer.
             if len(job.compared) >= max(

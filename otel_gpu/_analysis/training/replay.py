@@ -77,17 +77,10 @@ def scripts(job: Job) -> Iterator[Script]:
 
 def _borrow_order(job: Job, iterations: Mapping[int, Iteration]) -> None:
     """Where it is unknown when a GPU reached its calls, spreads the work between them as a peer's was."""
-    unplaced = [rank for rank, one in iterations.items() if math.isnan(one.lead_ms)]
-    if not 0 < len(unplaced) < len(iterations):
-        return
-    models = {
-        (job.stage_of.get(r), len(one.legs)): one
-        for r, one in iterations.items()
-        if not math.isnan(one.lead_ms)
-    }
-    for rank in unplaced:
-        own = iterations[rank]
-        if model := models.get((job.stage_of.get(rank), len(own.legs))):
+    models: dict[object, Iteration] = {}
+    for rank, own in sorted(iterations.items(), key=lambda item: math.isnan(item[1].lead_ms)):
+        model = models.setdefault((job.stage_of.get(rank), len(own.legs)), own)
+        if model is not own and math.isnan(own.lead_ms):
             scales = {at: ms / model.times[at] for at, ms in own.times.items() if model.times.get(at, 0) > 0}
             for (work, *_), (theirs, *_) in zip(own.legs, model.legs, strict=True):
                 work |= {at: theirs.get(at, 0) * scales[at] for at in scales.keys() & {*work, *theirs}}

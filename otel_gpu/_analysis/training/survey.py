@@ -106,7 +106,7 @@ class Survey:
                     self.excess[index, phase][rank].positions.append(script.step.position)
                     self.excess[index, phase][rank].ms.append(ms)
         waits = [one.core_wait_ms for one in iterations]
-        # Equal pauses cancel out, unless they stall a pipeline's next stage, or only some hosts have a lead to hide them.
+        # Equal pauses cancel out, unless they stall the next stage, or only some hosts have a lead to hide them.
         unequal = self._job.stages[1:] or len({one.lead_ms > TOLERANCE_MS for one in iterations}) > 1
         self.core_wait_ms += waits[useful.index(max(useful))] - (0 if unequal else median_low(waits))
         for key, moments in self._moments.items():

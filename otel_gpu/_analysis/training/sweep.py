@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from otel_gpu._analysis.store import Records, Role
@@ -132,9 +133,10 @@ def sweep(
             working.remove(index)
             # When each of the folded waits happened is unknown, so they count as one at their parent's end.
             for each in folded.get(span.record.id, ()):
-                ms = min(spans[each].record.ms, times[where[index]])
+                ms = _take(
+                    where[index], spans[each].record.ms, chain([work], (leg[0] for leg in reversed(legs)))
+                )
                 times[where[index]] -= ms
-                work[where[index]] = work.get(where[index], 0) - ms
                 call(each, ms)
         else:
             if change == _OPENS:
@@ -145,6 +147,17 @@ def sweep(
     work_ms = end - start - sum(leg[-1] for leg in legs)
     own = step.record.size, step.record.core_wait_ms
     return Iteration(end - start, whole, dict(times), legs, work_ms, *own, *_clues(records, spans, step))
+
+
+def _take(place: int, ms: float, works: Iterable[dict[int, float]]) -> float:
+    """Takes up to so much from the work in a place, and gives how much there was."""
+    left = ms
+    for work in works:
+        if place in work:
+            work[place], left = max(0, work[place] - left), max(0, left - work[place])
+        if not left:
+            break
+    return ms - left
 
 
 def _clues(
