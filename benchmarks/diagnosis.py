@@ -151,7 +151,7 @@ def score(folder: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
     parser.add_argument("--rescore", type=Path, help="a folder that --keep left")
     args = parser.parse_args()

@@ -145,8 +145,8 @@ def sweep(
                 call(index, 0)
     legs.append((work, -1, -1, -1, 0))
     work_ms = end - start - sum(leg[-1] for leg in legs)
-    own = step.record.size, step.record.core_wait_ms
-    return Iteration(end - start, whole, dict(times), legs, work_ms, *own, *_clues(records, spans, step))
+    own = end - start, whole, dict(times), legs, work_ms, step.record.size, step.record.core_wait_ms
+    return Iteration._make(own + _clues(records, spans, step))
 
 
 def _take(place: int, ms: float, works: Iterable[dict[int, float]]) -> float:
