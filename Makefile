@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 HELPER = @$(BIN)/otel-gpu native build || echo "Going on without the C++ helper."
 
-.PHONY: demo test test-older-nccl lint bench
+.PHONY: demo test test-older-nccl test-engines lint bench
 
 demo: $(VENV)/.package
 	$(HELPER)
@@ -17,6 +17,10 @@ test: $(VENV)/.test
 # Up to 2.14, "nccl" in torch is another back end than in the newest release, which `test` covers.
 test-older-nccl: $(VENV)/.test
 	$(BIN)/python -m tests.nccl.other_torch 2.14 tests/nccl $(ARGS)
+
+# The real vLLM and SGLang, on the CPU. The first run installs them in ~/.cache/otel-gpu.
+test-engines: $(VENV)/.test
+	$(BIN)/python -m pytest tests/engines $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

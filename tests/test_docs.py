@@ -21,7 +21,7 @@ EXAMPLES = {
 NAMESPACES = (
     "checkpoint|code|distributed|error|exception|gen_ai|generation|gpu|host|http|hw|inference|optimizer"
 )
-NAMESPACES += "|dataloader|graph|model|otel_gpu|process|service|span|torch|training|url"
+NAMESPACES += "|dataloader|engine|graph|model|otel_gpu|process|service|span|torch|training|url"
 DECLARED = {value for name, value in vars(names).items() if name.isupper() and "." in value}
 
 

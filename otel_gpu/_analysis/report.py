@@ -18,6 +18,7 @@ from otel_gpu._analysis.findings import (
     budget,
     dumped,
     endings,
+    engines,
     failures,
     hardware,
     leaks,
@@ -55,6 +56,7 @@ ANALYSES: tuple[type[Analysis], ...] = (
     leaks.Leaks,
     nonfinite.Nonfinite,
     services.Services,
+    engines.Engines,
     starved.Starved,
     spans.Spans,
 )

@@ -95,10 +95,11 @@ class Summary:
 
     def add(self, span: Span) -> None:
         get = span.attributes.get
+        steps = (span.role == names.ENGINE_ROLE and span.amount(names.ENGINE_STEPS)) or 1  # for their mean
         figures = (
             span.end,
-            (span.end - span.start) / 1e6,
-            -1 if span.gpu_ms is None else span.gpu_ms,
+            (span.end - span.start) / 1e6 / steps,
+            -1 if span.gpu_ms is None else span.gpu_ms / steps,
             _figure(get(names.GPU_IDLE_MS, -1)),
             _figure(get(names.MEMORY_PEAK, -1)),
             _figure(get(names.MEMORY_END, -1)),

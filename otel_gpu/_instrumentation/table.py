@@ -11,7 +11,9 @@ from otel_gpu._instrumentation.hardware.host import host
 from otel_gpu._instrumentation.hardware.watch import hardware
 from otel_gpu._instrumentation.libraries.diffusers import Diffusers
 from otel_gpu._instrumentation.libraries.sentence_transformers import SentenceTransformers
+from otel_gpu._instrumentation.libraries.sglang import Sglang
 from otel_gpu._instrumentation.libraries.transformers import Transformers
+from otel_gpu._instrumentation.libraries.vllm import Vllm
 from otel_gpu._instrumentation.runtime.children import Children, OsExit
 from otel_gpu._instrumentation.runtime.collections import Collections
 from otel_gpu._instrumentation.runtime.hangs import Hangs
@@ -36,6 +38,19 @@ from otel_gpu._util.background import Flush
 from otel_gpu._util.log import own_failure, warn_once
 from otel_gpu._util.patching import Patches
 
+#: Of those that follow a program's use of torch, these are of use in an engine's own process too.
+_KEPT_IN_ENGINE = ("compiles", "checkpoints")
+_superseded: set[str] = set()
+
+
+def _give_way() -> None:
+    """This process runs nothing but an engine, whose steps cover its modules, graphs and collectives."""
+    life.serves = True
+    _superseded.update(each.name for each in TABLE if ".torch." in type(each).__module__)
+    _superseded.difference_update(_KEPT_IN_ENGINE)
+    update()
+
+
 TABLE: tuple[Instrumentation, ...] = (
     FoundSteps(),
     Modules(),
@@ -52,6 +67,8 @@ TABLE: tuple[Instrumentation, ...] = (
     Transformers(),
     Diffusers(),
     SentenceTransformers(),
+    Vllm(_give_way),
+    Sglang(_give_way),
     Collections(),
     Threads(),
     Hangs(),
@@ -101,7 +118,7 @@ def update() -> None:
         off = disabled() if requested else {}
         for each in TABLE:
             try:
-                if each.name in off or not each.is_wanted():
+                if each.name in off or each.name in _superseded or not each.is_wanted():
                     _remove(each)
                 elif each.patches is None and state.threshold:
                     _install(each)

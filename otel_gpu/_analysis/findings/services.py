@@ -30,7 +30,8 @@ class Services(Analysis):
     def add(self, span: Span) -> None:
         if span.process in self._training:  # there, the budget and the stragglers say where the time goes
             return
-        self._notes.add(span)
+        # An engine's request has its own stages, and too many steps to follow.
+        self._notes.add(span._replace(links=()) if span.role == names.ENGINE_ROLE else span)
         if span.role == names.STEP_ROLE:
             self._training.add(span.process)
         elif span.role == names.BLOCKED_ROLE and len(self._blocks) < _BLOCKS:

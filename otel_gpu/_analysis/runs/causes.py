@@ -17,7 +17,9 @@ from otel_gpu._model import names
 from otel_gpu._model.xids import PROGRAM_XIDS
 from otel_gpu._util.text import duration
 
-_SERVING = re.compile(r"asyncio[/\\]|gunicorn[/\\]|in (serve_forever|wait_for_termination|accept)\n")
+_SERVING = re.compile(
+    r"asyncio[/\\]|gunicorn[/\\]|in (serve_forever|wait_for_termination|accept|\w+_busy_loop|run_event_loop)\n"
+)
 _NO_WORK = (names.GC_ROLE, names.COMPILE_ROLE, names.LOAD_ROLE, names.SAVE_ROLE)
 _cut = partial(phrases.cut, length=300)
 _STALL_MS = 60_000

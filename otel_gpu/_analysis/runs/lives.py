@@ -39,6 +39,7 @@ class Life:
     alive: bool | None = None  # known only on its own host
     offset: int = 0  # from its clock to that of the ranks that it trained with
     fate: Fate = "unknown"
+    dismissed: bool = False  # it was alive until its engine, in stopping, killed it
 
     def text(self, key: str) -> str:
         return str(self.record.attributes.get(key, "")) if self.record else ""
@@ -77,7 +78,7 @@ class Life:
     def ended_by(self) -> str:
         """A process that is killed while it answers SIGTERM may have sent no more than its report of that."""
         stopped = any(report.attributes.get(names.STOPPED_BY) == "SIGTERM" for report in self.reports)
-        return self.text(names.ENDED_BY) or "SIGTERM" * stopped
+        return self.text(names.ENDED_BY) or "SIGTERM" * (stopped or self.dismissed)
 
     @cached_property
     def error(self) -> tuple[str, str]:
@@ -147,10 +148,14 @@ class Lives:
         self._faults: dict[str, Span] = {}  # by lineage
         self._reports: dict[Key, list[Span]] = defaultdict(list)
         self._gpu_errors: dict[Key, Span] = {}
+        self._dismissed: dict[tuple[str, str], int] = {}  # when, by host and pid
 
     def add_status(self, span: Span) -> None:
         lineage = str(span.attributes.get(names.PROCESS_LINEAGE, ""))
-        if span.role in (names.STALL_ROLE, names.STOPPED_ROLE):
+        if names.STOPPED_PIDS in span.attributes:
+            for pid in str(span.attributes[names.STOPPED_PIDS]).split(","):
+                self._dismissed[span.process.host, pid] = span.end
+        elif span.role in (names.STALL_ROLE, names.STOPPED_ROLE):
             reports = self._reports[span.rank, span.process]
             reports[:] = sorted([*reports, span], key=lambda report: report.end)[-_REPORTS:]
         elif span.role == names.HARDWARE_ERROR_ROLE:
@@ -204,6 +209,8 @@ class Lives:
                 if life.records is None or (rank == life.rank and not life.records.has_steps):
                     life.records, life.process = records, process
         for life in self._recorded.values():
+            killed = self._dismissed.get((life.process.host, life.process.pid), 0)
+            life.dismissed = life.start < killed < life.end + _ABORT_NS
             if not life.alive and (fault := self._faults.get(life.text(names.PROCESS_LINEAGE))):
                 life.add_fault(fault)
         return found

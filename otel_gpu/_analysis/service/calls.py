@@ -194,6 +194,7 @@ class Account:
                 self.pauses[process].append(record)
             # A rank that waits long for another is not the slow one.
             judged = label.role == Role.WORK and label.span_role not in _CAUSES and record.state != State.OPEN
+            judged = judged and label.span_role != names.ENGINE_ROLE  # a step is no request
             if not judged or record.id in self._batches or not self._is_request(record, parent):
                 continue
             if (route := routes.get((key, process.service))) is None:

@@ -1,0 +1,109 @@
+"""The verdicts on a serving engine, from spans that are written here. tests/engines has the real ones."""
+
+import pytest
+
+from tests.analysis.samples import report, request, span, write
+
+STEP_MS = 10
+
+
+def generate(start, queue=1, prefill=12, prompt=20, tokens=21, delay=0, preempted=None):
+    counts = {"gen_ai.usage.input_tokens": prompt, "gen_ai.usage.output_tokens": tokens}
+    more = {"engine.preemptions": int(bool(preempted)), "engine.preempted_ms": preempted, **counts}
+    decode = (tokens - 1) * STEP_MS + delay + (preempted or 0)
+    made = [span("generate", start, queue + prefill + decode, more={"otel_gpu.role": "inference", **more})]
+    for name, ms in (("queue", queue), ("prefill", prefill), ("decode", decode)):
+        role = "queue" if name == "queue" else "inference"
+        made.append(span(name, start, ms, parent=made[0], more={"otel_gpu.role": role}))
+        start += ms
+    return made
+
+
+def fold(number, rank=0, late=0, own=2, gpu=None, count=20, figures=(), **fields):
+    """`late` and `own` are for each of its steps."""
+    more = {"otel_gpu.role": "engine", "engine.steps": count, "engine.host_ms": own * count, **dict(figures)}
+    trace, gpu = f"{number + 1:032x}", gpu and gpu * count
+    return span(
+        "engine.step",
+        500 * number + late,
+        count * STEP_MS,
+        trace=trace,
+        rank=rank,
+        gpu=gpu,
+        more=more,
+        **fields,
+    )
+
+
+def findings(tmp_path, requests, steps=None, hosts=("a", "a", "a")):
+    ranks = steps or [[fold(number) for number in range(10)]]
+    workers = [request(own, pid=2 + rank, host=hosts[rank]) for rank, own in enumerate(ranks)]
+    front = request([each for one in requests for each in one], host="a")
+    return report(write(tmp_path / "spans.jsonl", front, *workers))["findings"]
+
+
+def calm(count=20):
+    return [generate(500 * number, tokens=10 + number) for number in range(count)]
+
+
+def test_an_engine_that_is_slow_only_to_warm_up_has_no_finding(tmp_path):
+    cold = [generate(-9000, prefill=5000), *(generate(-8990, queue=4991) for _ in range(3))]
+    assert findings(tmp_path, cold + calm(40)) == []
+
+
+@pytest.mark.parametrize(("usage", "advice"), [(0.3, "Add replicas"), (0.97, "Give the KV cache more")])
+def test_a_queue_is_blamed_on_the_batch_or_the_cache(tmp_path, usage, advice):
+    waiting = [generate(20_000, queue=1 + 213 * (number // 4)) for number in range(24)]
+    figures = {"engine.waiting": 20, "engine.requests": 4, "engine.kv_cache.usage": usage}
+    (found,) = findings(tmp_path, calm() + waiting, [[fold(number, figures=figures) for number in range(9)]])
+    assert (found["kind"], found["span"]) == ("overload", "queue") and found["advice"].startswith(advice)
+    assert "20 of 44 requests" in found["summary"] and "20 waited beside a batch of 4" in found["summary"]
+
+
+@pytest.mark.parametrize("stage", ["queue", "decode"])
+def test_a_long_prompt_is_blamed_for_those_that_wait_for_it(tmp_path, stage):
+    long = generate(20_000, prefill=900, prompt=4000)
+    victims = [
+        generate(20_010, queue=891) if stage == "queue" else generate(19_900, delay=890) for _ in range(4)
+    ]
+    (found,) = findings(tmp_path, [*calm(), long, *victims])
+    assert (found["span"], found["trace_id"]) == ("prefill", long[0]["traceId"])
+    assert "4 of 25 requests lost about 89" in found["summary"] and "4,000 tokens" in found["summary"]
+
+
+def test_a_long_prompt_that_holds_nobody_up_is_not_blamed(tmp_path):
+    chunked = [generate(20_000, prefill=300, prompt=4000), *(generate(19_990) for _ in range(4))]
+    assert findings(tmp_path, calm() + chunked) == []
+
+
+def test_preemption_is_not_taken_for_the_prefills_meanwhile(tmp_path):
+    preempted = [generate(20_000, preempted=900) for _ in range(3)]
+    (found,) = findings(tmp_path, [*calm(), *preempted, generate(20_100, prefill=200)])
+    assert "3 of 24 requests lost about 900 ms" in found["summary"] and "3 preemptions" in found["summary"]
+
+
+@pytest.mark.parametrize(
+    ("odd", "gpu", "host", "blamed"),
+    [
+        ({"own": 9}, None, "a", True),
+        ({"late": 7}, None, "a", True),
+        ({"late": 7}, 9.5, "a", True),
+        ({"late": 4}, 9.5, "a", False),  # its GPU still has work
+        ({"late": 7}, None, "b", False),  # by another clock
+        ({"own": 2.5}, None, "a", False),
+    ],
+)
+def test_a_rank_is_slow_if_it_starts_late_or_works_longer(tmp_path, odd, gpu, host, blamed):
+    steps = [[fold(n, rank, gpu=gpu, **odd if rank == 1 else {}) for n in range(10)] for rank in range(3)]
+    found = findings(tmp_path, calm(), steps, ("a", host, "a"))
+    assert [(each["kind"], each["ranks"]) for each in found] == [("straggler", [1])] * blamed
+
+
+def test_a_failed_step_is_blamed_on_the_rank_where_it_began(tmp_path):
+    errors = ["RuntimeError: Connection reset by peer", "KeyError: 'w'", "RuntimeError: Connection closed"]
+    steps = [
+        [fold(0, rank), fold(1, rank, count=1, status={"code": 2, "message": error})]
+        for rank, error in enumerate(errors)
+    ]
+    (found,) = findings(tmp_path, calm(), steps)
+    assert (found["kind"], found["ranks"]) == ("crash", [1]) and "KeyError: 'w'" in found["summary"]

@@ -1,0 +1,11 @@
+"""Stands in for SGLang's compiled kernels, which it imports by name but does not call on a CPU."""
+
+
+def __getattr__(name):
+    if not name.endswith("_cpu"):
+        raise AttributeError(name)
+
+    def missing(*args, **kwargs):
+        raise NotImplementedError(f"sgl_kernel.{name}")
+
+    return missing
