@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import json
 import os
 import weakref
@@ -23,7 +24,13 @@ class _Descriptor:
 
     def __init__(self, path: Path) -> None:
         self._number = os.open(path, os.O_WRONLY | os.O_APPEND)
-        weakref.finalize(self, os.close, self._number).atexit = False
+        self._close = functools.partial(os.close, self._number)
+
+    def __del__(self) -> None:
+        # Not `weakref.finalize`: its first use registers its hook at exit. Were that before multiprocessing's,
+        # a program that stops its children in a finalizer, as vLLM does, would wait for them for ever.
+        if hasattr(self, "_close"):
+            self._close()
 
     def fileno(self) -> int:
         return self._number
