@@ -122,6 +122,13 @@ HEALTHY = {
     "no span for the queue": lambda seed: served(gap_ms=40, queue=None, seed=seed),
     "four workers": lambda seed: served(gap_ms=8, workers=4, seed=seed),
     "all at once": lambda seed: served(lambda n, rng: 500, gap_ms=10, workers=999, queue=None, seed=seed),
+    "side by side, with a few instant answers": lambda seed: [
+        span("request", at, 1 if n % 40 == 7 else 300)
+        for n, at in enumerate(arrivals(random.Random(seed), 300, 20))
+    ],
+    "a busy host now and then": lambda seed: served(
+        lambda n, rng: (140, {"host.core_wait_ms": 100.0}) if n % 10 == 9 else 40, workers=99, seed=seed
+    ),
     "regular bursts": lambda seed: served(shape="bursts", seed=seed),
     "tokens": lambda seed: served(by_tokens, gap_ms=70, seed=seed),
     "tokens, with no span for the queue": lambda seed: served(by_tokens, gap_ms=70, queue=None, seed=seed),

@@ -68,6 +68,21 @@ def served_elsewhere(seed):
     return [request(requests, scope="a.framework"), request(work)]
 
 
+def timeouts(ms, error=None):
+    """Every fifth request is cancelled in its lookup, or fails for that."""
+    spans, cancelled = [], {"more": {"otel_gpu.cancelled": True}}
+    outer = {"status": {"code": 2}, "more": {"error.type": error}} if error else cancelled
+    for n in range(100):
+        length, own, inner = (ms, outer, cancelled) if n % 5 == 2 else (40, {}, {})
+        spans.append(call := span("request", 50 * n, length, **own))
+        spans.append(span("lookup", 50 * n, length, parent=call, **inner))
+    return spans
+
+
+def side_by_side(work, seed):
+    return served(work, gap_ms=30, workers=99, queue=None, seed=seed)
+
+
 CUBLAS = ("RuntimeError", "CUBLAS_STATUS_EXECUTION_FAILED")
 #: What is planted, the only finding's kind, and a pattern for its summary.
 FAULTS = {
@@ -81,6 +96,33 @@ FAULTS = {
         lambda seed: served(fails=lambda n, rng: n % 20 == 3 and CUBLAS, seed=seed),
         "errors",
         r"\(5.0%\), in infer.* The first was at",
+    ),
+    "requests that time out": (
+        lambda seed: timeouts(500),
+        "errors",
+        "20 of 100 calls .* in lookup: they were cancelled after about 500 ms",
+    ),
+    "a timeout inside the request": (
+        lambda seed: timeouts(500, "TimeoutError"),
+        "errors",
+        "in lookup: TimeoutError",
+    ),
+    "slow calls among equal ones that run side by side": (
+        lambda seed: side_by_side(lambda n, rng: 40 + 200 * (n % 20 == 9), seed),
+        "slow_calls",
+        "15 of 300 calls",
+    ),
+    "a host that is short of cores": (
+        lambda seed: side_by_side(
+            lambda n, rng: (440, {"host.core_wait_ms": 400.0}) if n % 10 == 9 else 40, seed
+        ),
+        "slow_calls",
+        "they wait 400 ms for a CPU core",
+    ),
+    "slower and slower from the start": (
+        lambda seed: side_by_side(lambda n, rng: 40 + n / 4, seed),
+        "slowdown",
+        "more and more",
     ),
     "overload": (
         lambda seed: served(gap_ms=13, shape="even", seed=seed),
@@ -171,7 +213,7 @@ FAULTS = {
                 lambda n: 500 * (n in (20, 50)), linked_from=end, gap_ms=20, seed=seed
             ),
             "slow_calls",
-            "reload in the linked batch",
+            "(behind 2 calls of batch, .*|goes to )reload in the linked batch",
         )
         for end in ("request", "batch")
     },
@@ -209,6 +251,31 @@ def test_a_tail_that_follows_the_size_is_said_with_its_rate(saved, work, rate):
     out = cli("report", saved(served(work, workers=99))).out
     assert re.search(rf"follows the size of its input\. Its work takes .*{rate}", out)
     assert out.count("Among the largest") == 2
+
+
+def test_a_call_that_is_slow_for_its_size_is_named_though_it_costs_little(saved):
+    result = report(
+        saved(served(lambda n, rng: (200, {"tokens": 50}) if n == 99 else by_tokens(n, rng), workers=99))
+    )
+    (note,) = (note for note in result["requests"][0]["notes"] if note.startswith("Slow for its size"))
+    assert "tokens=50," in note
+    assert result["findings"] == []
+
+
+def test_work_before_the_first_child_is_no_queue(saved):
+    calls = [span("request", 100 * n, 50) for n in range(20)]
+    children = [span("infer", 100 * n + 30, 20, parent=call) for n, call in enumerate(calls)]
+    assert report(saved(calls + children))["requests"][0]["notes"] == []
+
+
+def test_callers_that_leave_early_are_no_finding(saved):
+    assert report(saved(timeouts(10)))["findings"] == []
+
+
+def test_refused_requests_count_as_arrivals(saved):
+    refused = [span("request", 13 * n + 5, 0.1, status={"code": 2}) for n in range(300)]
+    _, overload = report(saved(served(gap_ms=13, shape="even") + refused))["findings"]
+    assert re.search(r"15\d a second against 4", overload["summary"])
 
 
 def test_two_services_with_one_span_name_are_no_replicas_of_each_other(saved):

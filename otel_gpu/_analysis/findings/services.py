@@ -82,7 +82,7 @@ def _judge(account: Account) -> tuple[list[_Judged], list[Call]]:
     everyone = [call for one in judged if not one.route.is_nested for call in one.calls]
     everyone += (call for route in rare if not route.is_nested for call in account.calls(route, route.places))
     for one in judged:
-        one.overload = queues.overload(one.calls, everyone, one.worker) if one.calls else None
+        one.overload = queues.overload(one.route, one.calls, everyone, one.worker) if one.calls else None
     return judged, everyone
 
 

@@ -33,7 +33,7 @@ def remarks(span: Span) -> Iterator[str]:
     elif names.ENDED_BY in attributes:
         yield str(attributes.get(names.ERROR_TYPE) or attributes[names.ENDED_BY])
     elif span.failed:
-        yield str(attributes.get(names.ERROR_TYPE, "error"))
+        yield span.error_type or "error"
     if LINKED_TRACE in attributes:
         yield f"linked, trace {str(attributes[LINKED_TRACE])[:8]}"
     if span.is_unfinished:

@@ -15,6 +15,7 @@ from statistics import fmean, median
 from otel_gpu._analysis.model import Process, amount
 from otel_gpu._analysis.service.notes import ELEMENTS, Notes
 from otel_gpu._analysis.store import Record, Records, Role, State
+from otel_gpu._analysis.summary import percentile
 from otel_gpu._model import names
 
 MIN_CALLS = 10
@@ -27,7 +28,7 @@ _QUEUE = re.compile(
     r"(?<![a-z])(queue(d|ing)?|lock|semaphore|acquire|pending|admission)(?![a-z])|^wait(ing)?$", re.I
 )
 _SUMMED = (names.INPUT_TOKENS, names.OUTPUT_TOKENS, ELEMENTS)
-_BEFORE_WORK = "the wait before their first span"
+_BEFORE_WORK = "a queue with no span"
 _MOST_PARTS, _FIRST_STAYS = 2000, 10
 _EMPTY_QUEUE_NS = 10**6
 #: A span, its depth in a call, and the name of the batch that it is in.
@@ -47,8 +48,10 @@ class Call:
     causes: dict[str, float] = field(default_factory=dict)  # by role
     traits: dict[str, str | float] = field(default_factory=dict)
     queue: str = ""  # the span in which it waited for its turn, if that is known
+    batch: tuple[str, int] = ("", 0)  # the name and the id of the first that served it
     wait: float = 0.0  # for its turn
     gpu_wait: float = 0.0  # for the GPU to finish earlier work
+    core_wait: float = 0.0  # of its thread, for a CPU core. It is a part of the work
     expected: float = 0.0  # the usual work for its size
 
     @property
@@ -78,6 +81,7 @@ class Route:
     #: The starts of the others.
     failed: list[float] = field(default_factory=list)
     cancelled: list[float] = field(default_factory=list)
+    cancelled_places: list[int] = field(default_factory=list)
 
     @property
     def count(self) -> int:
@@ -210,6 +214,7 @@ class Account:
                 route.failed.append(start)
             elif record.id in self.notes.cancelled:
                 route.cancelled.append(start)
+                route.cancelled_places.append(place)
             else:
                 route.places.append(place)
                 route.starts.append(start)
@@ -223,8 +228,21 @@ class Account:
             route.times = array("d", map(route.times.__getitem__, order))
         return routes.values()
 
+    def name(self, record: Record) -> str:
+        return self._labels[record.label].name
+
+    def stuck_in(self, record: Record) -> str:
+        """The name of the innermost span in it that was cancelled, as by a timeout, or else its own."""
+        cancelled = (part for part in self._inside(record) if part[1].id in self.notes.cancelled)
+        return self.name(max(cancelled, default=(0, record))[1])
+
     def failures(self) -> Iterator[tuple[Record, Record, Process]]:
-        """Each failure's outermost span and its innermost."""
+        """Each failure's outermost span and its innermost. Requests that are cancelled late have timed out."""
+        for route in self.routes:
+            times = [self.record(place).host_ms for place in route.cancelled_places]
+            if times and median(times) >= percentile(sorted(route.times) or [0], 0.9):
+                for place in route.cancelled_places:
+                    yield self.record(place), self.record(place), self._process(place)
         for place, record in self._all() if self.notes.errors else ():
             if record.state == State.FAILED and record.id not in self._batches:
                 parent = self._parent(record)
@@ -294,7 +312,8 @@ class Account:
                     one.end for _, one, _ in inside[:_FIRST_STAYS] if one.start >= end
                 )
         found = {label.name for label in self._labels if label.span_role == names.QUEUE_ROLE}
-        return found | {key[0] for key in stays if _QUEUE.search(key[0]) or _is_queue(stays[key], later[key])}
+        found |= {name for name, _ in stays if name != _BEFORE_WORK and _QUEUE.search(name)}
+        return found | {key[0] for key in stays if key[0] in found or _is_queue(stays[key], later[key])}
 
     def _divide(self, call: Call, inside: list[_Part], queues: set[str]) -> None:
         record = inside[0][1]
@@ -305,6 +324,7 @@ class Account:
         for depth, one, batch in inside[1:]:
             name, role = self._labels[one.label].name, self.role(one)
             if batch:
+                call.batch = call.batch if call.batch[0] else (batch, one.id)
                 name = f"the linked {name}" if batch == name else f"{name} in the linked {batch}"
             ms = one.host_ms if self._labels[one.label].overlapped else one.ms
             call.parts[depth, name] = call.parts.get((depth, name), 0) + ms
@@ -314,6 +334,7 @@ class Account:
         on_gpu = min((one for _, one, _ in inside if not math.isnan(one.queue_ms)), default=None)
         if on_gpu and on_gpu.start / 1e6 + self._latency(on_gpu) <= call.end + 1:
             call.gpu_wait = on_gpu.queue_ms
+        call.core_wait = max(self.notes.core_waits.get(one.id, 0) for _, one, _ in inside)
         pauses = self.pauses.get(call.process, [])
         for at in range(bisect_left(pauses, record.start, key=lambda one: one.end), len(pauses)):
             if (shared := min(record.end, pauses[at].end) - max(record.start, pauses[at].start)) <= 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from statistics import median
 
 from otel_gpu._analysis import odds, onset, phrases
@@ -55,7 +56,11 @@ class Changes:
         high, low = (median(map(self._factor, calls)) for calls in (slow, usual))
         for call in self._everyone:
             call.expected *= low
-        expected, (part, ms) = median(call.expected for call in slow), where(slow, usual)
+        whole = (
+            [call if call.queue or self._overloaded else replace(call, wait=0) for call in calls]
+            for calls in (slow, usual)
+        )
+        expected, (part, ms) = median(call.expected for call in slow), where(*whole)
         summary += f" take {duration(expected * high / low)} against {duration(expected)}"
         summary += f", {high / low:.1f} times as long{f': {duration(ms)} more goes to {part}' * bool(part)}."
         lost = 0.0
@@ -106,10 +111,12 @@ class Changes:
         calls = self._calls
         if not (rise := onset.find(list(map(self._factor, calls)))):
             return
-        usual, slow = calls[: rise.start], calls[rise.start : rise.end]
+        # A rise from the very start is set against its first calls.
+        usual, slow = calls[: max(rise.start, 2 * MIN_CALLS * rise.gradual)], calls[rise.start : rise.end]
         factor, lasts = self._slower(slow[len(slow) // 2 * rise.gradual :], usual), rise.end == len(calls)
         # A queue that drains is over in a few times its longest wait.
-        is_long = slow[-1].end - slow[0].start >= 10 * median(call.ms for call in slow)
+        waits = 10 if lasts or slow[0].queue or not any(call.wait for call in slow) else 30
+        is_long = slow[-1].end - slow[0].start >= waits * median(call.ms for call in slow)
         is_costly = lasts or (factor - 1) * len(slow) >= MIN_SHARE * len(calls)
         if factor and is_costly and (is_long or (lasts and slow[0].queue)):
             since, until = slow[0].start, math.inf if lasts else calls[rise.end].start

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
 
 from otel_gpu._analysis import odds, phrases
 from otel_gpu._analysis.model import Process
 from otel_gpu._analysis.results import Finding
-from otel_gpu._analysis.service.calls import MIN_CALLS, Account
+from otel_gpu._analysis.service.calls import Account
 from otel_gpu._analysis.store import Record
+from otel_gpu._util.text import duration
 
 _KINDS = 5
 #: Of the calls, beyond two. A request that succeeds has dealt with a failure inside it, so that takes more.
@@ -20,12 +23,13 @@ _MESSAGE_CHARACTERS = 300
 
 def findings(account: Account) -> Iterator[Finding]:
     notes, requests = account.notes, {route.name.partition(" (")[0] for route in account.routes}
-    kinds: dict[tuple[str, tuple[str, str]], list[Record]] = defaultdict(list)
+    kinds: dict[tuple[str, str, tuple[str, str] | None], list[Record]] = defaultdict(list)
     processes: dict[Record, Process] = {}
     for outer, inner, processes[outer] in account.failures():
-        if not notes.errors[inner.id][1].endswith("OutOfMemoryError"):  # that is a finding of its own
-            kinds[notes.errors[outer.id][0], notes.errors[inner.id]].append(outer)
-    for (name, key), failed in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_KINDS]:
+        key = notes.errors.get(inner.id)  # none if it was cancelled
+        if not (key and key[1].endswith("OutOfMemoryError")):  # that is a finding of its own
+            kinds[account.name(outer), account.stuck_in(inner), key].append(outer)
+    for (name, place, key), failed in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_KINDS]:
         failed.sort()
         starts, caught = account.starts_like(failed[0]), name.partition(" (")[0] not in requests
         first, last = _stretch([one.start for one in failed], starts)
@@ -33,12 +37,20 @@ def findings(account: Account) -> Iterator[Finding]:
         during = len(failed) - (first or 0)
         if during < 3 or during - 2 < (_CAUGHT_RATE if caught else _RATE) * count:
             continue
-        example, since = notes.examples[key], phrases.moment(failed[first or 0].start / 1e6)
+        since, advice = (
+            phrases.moment(failed[first or 0].start / 1e6),
+            f"Open the trace, and look at {place}.",
+        )
+        error = f"they were cancelled after about {duration(median(one.host_ms for one in failed))}, as by a timeout"
+        if key:
+            error = " ".join(notes.examples[key].error.split())
+            if notes.examples[key].events:
+                advice = "Open the trace, and read the exception's traceback with --attributes."
         summary = (
             f"{len(failed):,} of {len(starts):,} calls of {name} failed ({len(failed) / len(starts):.1%})"
         )
-        summary += f", in {key[0]}" * (key[0] != name) + ", though their requests went on" * caught
-        summary += f": {phrases.cut(' '.join(example.error.split()), _MESSAGE_CHARACTERS).rstrip('.')}."
+        summary += f", in {place}" * (place != name) + ", though their requests went on" * caught
+        summary += f": {phrases.cut(error, _MESSAGE_CHARACTERS).rstrip('.')}."
         if first is None:
             summary += f" The first was at {since}."
         else:
@@ -49,10 +61,9 @@ def findings(account: Account) -> Iterator[Finding]:
                 {getattr(one, field) for one in each}
                 for each in (map(processes.get, failed), account.serving)
             )
-            if len(own) == 1 < len(all_) and len(failed) >= MIN_CALLS:
+            if len(own) == 1 < len(all_) and (len(failed) - 1) * math.log(len(all_)) > 1.5 * odds.SURE:
                 summary += f" All were {title} {own.pop()}."
-        advice = "Open the trace, and read the exception's traceback with --attributes."
-        yield Finding("errors", summary, advice, failed[first or 0].trace_id, None, key[0])
+        yield Finding("errors", summary, advice, failed[first or 0].trace_id, None, place)
 
 
 def _stretch(failures: list[int], starts: list[int]) -> tuple[int | None, int]:

@@ -15,6 +15,7 @@ from otel_gpu._model import names
 #: The attribute that stands for the size of a shape is named so, with the shape's attribute after it.
 ELEMENTS = "elements of "
 _MAX_KEYS = _MAX_TEXTS = 200  # an attribute with more texts is an id
+_CORE_WAIT_MS = 10
 #: What we measured says how slow a call was, and not why.
 _RESULTS = re.compile(
     r"(gpu|host|otel_gpu|distributed|training|code|exception|error|thread|client)\.|net|generation\.tokens"
@@ -26,6 +27,7 @@ class Notes:
     def __init__(self) -> None:
         self.links = array("q")  # the ids of both ends, alternating
         self.cancelled: set[int] = set()
+        self.core_waits: dict[int, float] = {}  # the long ones, in milliseconds
         self.servers: set[str] = set()  # the names of a framework's request spans
         self.errors: dict[int, tuple[str, str]] = {}  # the name and the error's type of each failed span
         self.examples: dict[tuple[str, str], Span] = {}  # the first of each of those
@@ -37,6 +39,8 @@ class Notes:
         own, attributes = hash(span.id), span.attributes
         for _, other in span.links:
             self.links.extend((own, hash(other)))
+        if (ms := span.amount(names.HOST_CORE_WAIT_MS) or 0) >= _CORE_WAIT_MS:
+            self.core_waits[own] = ms
         if span.is_server:
             self.servers.add(span.name)
         if span.failed:

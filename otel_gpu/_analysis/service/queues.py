@@ -8,7 +8,7 @@ from heapq import nlargest
 from itertools import pairwise
 from statistics import fmean, median
 
-from otel_gpu._analysis.phrases import number, percent
+from otel_gpu._analysis.phrases import moment, number, percent
 from otel_gpu._analysis.results import Finding
 from otel_gpu._analysis.service.calls import MIN_CALLS, Call, Route, by_process, episodes, typical
 from otel_gpu._util.text import duration
@@ -30,7 +30,7 @@ def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
     for other in others:  # one for each request, and busy whenever a request is open
         if 0.8 < len(other.times) / len(calls) < 1.25 and 0.8 < sum(other.times) / open_ms < 1.1:
             alone, worker = min(alone, median(other.times)), other.name
-    if worker or fmean(b.end > a.end - alone / 2 for a, b in pairs) >= 0.9:
+    if worker or (fmean(b.end > a.end - alone / 2 for a, b in pairs) >= 0.9 and _crowds_wait(calls)):
         for own in by_process(calls):
             for ahead, call in pairwise(sorted(own, key=lambda call: call.end)):
                 call.wait = max(0, min(call.ms - alone, ahead.end - call.start))
@@ -44,12 +44,29 @@ def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
     return worker
 
 
+def _crowds(calls: Sequence[Call]) -> list[int]:
+    """How many of one process's calls were open as each began."""
+    ends = sorted(call.end for call in calls)
+    return [at - bisect_right(ends, call.start) for at, call in enumerate(calls)]
+
+
+def _crowds_wait(calls: Sequence[Call]) -> bool:
+    """Whether calls take longer when many are ahead. Equal calls that run side by side end in order too."""
+    met = sorted(
+        pair
+        for own in by_process(calls)
+        for pair in zip(_crowds(own), (call.ms for call in own), strict=True)
+    )
+    alone = max(1, bisect_left(met, (1, 0)))
+    crowded = met[max(alone, len(met) * 9 // 10) :]
+    return median([ms for _, ms in crowded] or [0]) >= 1.25 * median(ms for _, ms in met[: max(3, alone)])
+
+
 def _piles_up(calls: Sequence[Call]) -> bool:
     """Whether ever more calls are open, and each takes far longer than at first, as when threads share a GPU."""
-    ends, fifth = sorted(call.end for call in calls), len(calls) // 5
+    crowds, fifth = _crowds(calls), len(calls) // 5
     if fifth < MIN_CALLS / 2:
         return False
-    crowds = [at - bisect_right(ends, call.start) for at, call in enumerate(calls)]
     early, middle, late = (median(crowds[n * fifth :][:fifth]) for n in (0, 2, 4))
     slower = median(call.ms for call in calls[2 * fifth :]) / median(
         call.ms for call in calls[: MIN_CALLS // 2]
@@ -57,7 +74,7 @@ def _piles_up(calls: Sequence[Call]) -> bool:
     return late >= max(MIN_CALLS, 1.3 * middle) and middle >= 1.5 * early and slower >= 4
 
 
-def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Finding | None:
+def overload(route: Route, calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Finding | None:
     work = fmean(call.work for call in calls)
     ahead: dict[Call, int] = {}
     for own in by_process(calls):
@@ -85,7 +102,9 @@ def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Fi
     since = min(call.end for call in rise)
     if grows and worst.start > rise[0].start and worst.end > since:
         own = [call for call in calls if call.process == worst.process]
-        came = sum(rise[0].start < call.start <= worst.start for call in own) / (worst.start - rise[0].start)
+        lost = sum(rise[0].start < start <= worst.start for start in (*route.failed, *route.cancelled))
+        came = sum(rise[0].start < call.start <= worst.start for call in own) + lost * len(own) / len(calls)
+        came /= worst.start - rise[0].start
         left = sum(since < call.end <= worst.end for call in own) / (worst.end - since)
         summary += f", {number(1000 * came)} a second against {number(1000 * left)}" * (came > left)
     summary += (
@@ -94,6 +113,8 @@ def overload(calls: Sequence[Call], everyone: Iterable[Call], worker: str) -> Fi
         f"{f'in {worst.queue}' if worst.queue else 'spent behind earlier calls'}, where the wait "
         f"{'grows to' if grows else 'reaches'} {duration(worst.wait)}."
     )
+    if (began := min(call.start for call in ahead)) > route.first + (route.last - route.first) / 5:
+        summary += f" That began at {moment(began)}."
     advice = "Add workers or replicas, batch the calls, or refuse new ones when the queue is long."
     span = next((name for _, name in worst.parts if name == worst.queue), worst.name)
     return Finding("overload", summary, advice, worst.trace_id, None, span, None, share)

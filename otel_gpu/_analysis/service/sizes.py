@@ -33,7 +33,7 @@ class Fit(NamedTuple):
 
     def sizes(self, call: Call) -> str:
         keys = dict.fromkeys(key for size in self.rates for key in size)
-        return " and ".join(f"{key}={_value(call, (key,)):.12g}" for key in keys)
+        return " and ".join(f"{key}={exact(_value(call, (key,)))}" for key in keys)
 
     def __str__(self) -> str:
         terms = (f"{number(rate)} ms * {' * '.join(size)}" for size, rate in self.rates.items())
@@ -73,6 +73,11 @@ def fit(calls: Sequence[Call]) -> Fit:
             break
         best = better
     return best
+
+
+def exact(value: float) -> str:
+    """All digits of a count or an id, and a few of a measure."""
+    return f"{value:.{12 if value % 1 == 0 else 6}g}"
 
 
 def _value(call: Call, size: _Size) -> float:

@@ -13,7 +13,7 @@ from otel_gpu._analysis.results import MIN_SHARE, Finding
 from otel_gpu._analysis.service import queues
 from otel_gpu._analysis.service.calls import Call, episodes, typical, where
 from otel_gpu._analysis.service.notes import ELEMENTS
-from otel_gpu._analysis.service.sizes import Fit
+from otel_gpu._analysis.service.sizes import Fit, exact
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
@@ -87,7 +87,13 @@ class Tails:
         spread = factors[len(factors) // 2] - factors[len(factors) // 6]
         limit = max(_SLOW, math.exp(spread * (1 + math.sqrt(2 * math.log(len(factors))))))
         calls = [call for one in left for call in one if call not in explained]
-        yield from self._slow_work(apart := [call for call in calls if call.work >= limit * call.expected])
+        apart = [call for call in calls if call.work >= limit * call.expected]
+        starved = [call for call in apart if call.core_wait >= 0.75 * (call.work - call.expected)]
+        # Any busy host makes calls wait for a core now and then.
+        if sum(extra := [call.work - call.expected for call in starved]) > self._total / 3:
+            why = f"they wait {duration(median(call.core_wait for call in starved))} for a CPU core"
+            yield self._finding(starved, extra, why, "Give the service more cores, or its host less to do.")
+        yield from self._slow_work(sorted(set(apart).difference(starved), key=lambda call: call.start))
         yield from self._huge(explained.union(apart))
 
     def _huge(self, explained: set[Call]) -> Iterator[Finding]:
@@ -116,12 +122,16 @@ class Tails:
                 return
             usual = [one for one in self._calls if one not in explained]
             worst, (part, _) = max(holders, key=lambda one: one.work), where(holders, [])
+            # The calls of one batch hold the others up as one.
+            holders = list({one.batch[1] or one: one for one in holders}.values())
+            name = worst.batch[0] or worst.name
             trait = _trait(holders, usual) if worst.name == call.name else ""
-            why = f"they wait {ms}{place} behind {counted(len(holders), 'call')} of {worst.name}"
+            why = f"they wait {ms}{place} behind {counted(len(holders), 'call')} of {name}"
             why += f" with {trait}" * bool(trait)
             why += f", whose work takes {duration(median(one.work for one in holders))}"
             why += f", mostly in {part}" * bool(part)
             advice = "Limit or split such calls, or give them a queue of their own. The trace is one of them."
+            advice = "Open the trace, and see what makes its batch slow." if worst.batch[0] else advice
             yield self._finding(slow, extra, why, advice, worst)
         elif not queues.is_chance(slow, self._calls):
             why = f"they come in bursts, and wait {ms}{place} for each other"
@@ -173,4 +183,4 @@ def _trait(slow: Sequence[Call], usual: Sequence[Call], without: Iterable[str] =
 
 
 def _text(value: str | float) -> str:
-    return f"{value:.12g}" if isinstance(value, float) else value
+    return exact(value) if isinstance(value, float) else value

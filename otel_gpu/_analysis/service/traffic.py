@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from itertools import chain, repeat
 from statistics import median
 from typing import Literal
 
 from otel_gpu._analysis.phrases import number, percent
 from otel_gpu._analysis.results import Curve
-from otel_gpu._analysis.service.calls import SAMPLE, Call, Route
+from otel_gpu._analysis.service.calls import SAMPLE, Call, Route, by_process
 from otel_gpu._analysis.service.sizes import Fit
 from otel_gpu._analysis.summary import Times, percentile, times_of
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
 _POINTS, _CALLS_IN_POINT = 120, 16
+_SLOW_MS = 75  # more than a busy host pauses a process for
 
 
 class OverTime(Curve):
@@ -69,9 +71,18 @@ def figures(route: Route, calls: Sequence[Call], fit: Fit) -> Traffic:
 def _notes(route: Route, calls: Sequence[Call], fit: Fit) -> Iterator[str]:
     largest = sorted(calls, key=fit.expected, reverse=True)
     if fit.expected(largest[0]) >= 1.5 * median(map(fit.expected, calls)):
-        yield f"The tail of {route.name} follows the size of its input. Its work takes {fit}."
+        side = "output" if all(names.OUTPUT_TOKENS in size for size in fit.rates) else "input"
+        yield f"The tail of {route.name} follows the size of its {side}. Its work takes {fit}."
         for call in largest[:2]:
             yield f"Among the largest: {fit.sizes(call)}, {duration(call.work)}, trace {call.trace_id}."
+        # Too few for a finding, these would hide among the large ones. A process's first call is warm-up.
+        warm = (call for own in by_process(calls) for call in own[1:] if call.core_wait < _SLOW_MS)
+        slow = (call for call in warm if call.work >= max(3 * call.expected, call.expected + _SLOW_MS))
+        for call in nlargest(3, slow, key=lambda call: call.work - call.expected):
+            yield (
+                f"Slow for its size: {fit.sizes(call)}, {duration(call.work)} against {duration(call.expected)}, "
+                f"trace {call.trace_id}."
+            )
     share = sum(call.wait for call in calls) / max(1e-3, sum(call.ms for call in calls))
     if share >= 0.1 and calls[0].queue:
         yield f"{percent(share)} of the time of {route.name} is in {calls[0].queue}."
