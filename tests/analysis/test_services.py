@@ -202,6 +202,13 @@ FAULTS = {
         "slow_calls",
         r"15 of 300 .* (9|10|11)\.\d times the .* that their size explains: .* goes to infer",
     ),
+    "one huge call among slow ones": (
+        lambda seed: served(
+            lambda n, rng: 20 + 200 * (n % 30 == 9) + 9000 * (n == 150), workers=99, seed=seed
+        ),
+        "slow_calls",
+        r"11 of 300 calls .* The slowest took \d\.\d+ s",
+    ),
     "one huge call": (
         lambda seed: served(lambda n, rng: 20 + 5000 * (n == 150), workers=99, seed=seed),
         "slow_calls",

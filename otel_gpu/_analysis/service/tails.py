@@ -11,7 +11,7 @@ from statistics import median
 from otel_gpu._analysis.advice import ADVICE
 from otel_gpu._analysis.results import MIN_SHARE, Finding
 from otel_gpu._analysis.service import queues
-from otel_gpu._analysis.service.calls import Call, episodes, typical, where
+from otel_gpu._analysis.service.calls import SAMPLE, Call, episodes, typical, where
 from otel_gpu._analysis.service.notes import ELEMENTS
 from otel_gpu._analysis.service.sizes import Fit, exact
 from otel_gpu._model import names
@@ -59,8 +59,13 @@ class Tails:
         against = f"against the usual {duration(usual)}"
         if self._fit.rates and call.work > _SLOW * call.expected:
             against = f"{call.ms / usual:.1f} times the {duration(usual)} that their size explains"
-        summary = f"{len(slow):,} of {self._count:,} calls of {call.name} take{'s' * (len(slow) == 1)} about "
-        summary += f"{duration(call.ms)}, {against}: {why}."
+        summary = (
+            f"{len(slow):,} of {self._count:,}{' successive' * (self._count == SAMPLE)} calls of {call.name} "
+        )
+        summary += f"take{'s' * (len(slow) == 1)} about {duration(call.ms)}, {against}: {why}."
+        if (worst := max(slow, key=lambda one: one.ms)).ms >= _HUGE * call.ms:
+            summary += f" The slowest took {duration(worst.ms)}."
+            call = worst
         share = min(1, sum(extra) / self._total)
         return Finding("slow_calls", summary, advice, (shown or call).trace_id, None, call.name, None, share)
 
