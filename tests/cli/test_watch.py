@@ -112,11 +112,20 @@ def test_a_straggler_is_named_and_clears_in_a_window_that_stays_small(scene):
     assert (scene.watcher.run.steps, scene.watcher.run.state) == (75, "running")
 
 
+def test_a_new_straggler_is_never_taken_for_a_slowdown(scene):
+    job = live.Job(4, 4, 15, BEGAN)
+    for _ in range(21):
+        scene.write(*job.step())
+        scene.look(job.elapsed_s)
+    assert scene.kinds == {"straggler"}
+
+
 @pytest.mark.parametrize(
     ("planted", "kinds"),
     [
         ({"save_ms": lambda number: 1000 * (number == 150)}, set()),
         ({"load_ms": lambda number: 300 if 150 <= number < 153 else 5}, set()),
+        ({"load_ms": lambda number: 5 + 60 * (number >= 180)}, {"slowdown"}),
         ({"save_ms": lambda number: 300 * (number % 8 == 7)}, {"checkpoint"}),
         ({"load_ms": lambda number: 60}, {"input_bound"}),
     ],

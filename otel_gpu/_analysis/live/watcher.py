@@ -88,6 +88,7 @@ class Watcher:
         """A process's last records may still be on their way when it is seen to be gone."""
         now, waits = self._looked, dict.fromkeys(_ENDINGS, _SETTLE_S)
         waits |= dict.fromkeys(("silent_rank", "vanished"), _SETTLE_S + max(self._lateness))
+        waits["slowdown"] = sum(self.pace[1][-2:]) / 1000  # the next steps may show one rank to be the cause
         self._since = {key: self._since.get(key, now) for key in (*found, (run.state, None))}
         unsure = {key for key, since in self._since.items() if now - since < waits.get(key[0], 0)}
         self._last = {key: now if key in found else self._last[key] for key in (*found, *self.findings)}
