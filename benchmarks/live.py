@@ -85,7 +85,11 @@ class Job:
                 record |= {"otel_gpu.process.age_ms": age_ms, "otel_gpu.process.steps": number}
                 record |= {"code.stacktrace": STACK, "distributed.world_size": self.ranks}
                 beat = "otel_gpu.process.heartbeat"
-                spans.append(span(beat, start, 0, trace=f"{rank + 1:016x}{0:016x}", rank=rank, more=record))
+                spans.append(
+                    span(
+                        beat, start + rank / 100, 0, trace=f"{rank + 1:016x}{0:016x}", rank=rank, more=record
+                    )
+                )
             yield request(spans, service=SERVICE, host=f"node{rank // 8}", pid=rank % 8)
 
 

@@ -69,12 +69,14 @@ def step(number, at_s, load_ms=5, save_ms=0, **more):
 
 
 def train(scene, steps, **planted):
-    at = 0
+    """The kinds that are shown after every fifth step."""
+    at, shown = 0, {}
     for number in range(steps):
         written, at = step(number, at, **{name: ms(number) for name, ms in planted.items()})
         scene.write(written)
         if number % 5 == 4:
-            scene.look(at)
+            shown[number] = {kind for kind, _ in scene.look(at)}
+    return shown
 
 
 def test_each_line_is_read_once_whatever_happens_to_its_file(tmp_path):
@@ -112,7 +114,8 @@ def test_a_straggler_is_named_and_clears_in_a_window_that_stays_small(scene):
     assert (scene.watcher.run.steps, scene.watcher.run.state) == (75, "running")
 
 
-def test_a_new_straggler_is_never_taken_for_a_slowdown(scene):
+def test_a_new_straggler_is_never_taken_for_a_slowdown(scene, monkeypatch):
+    monkeypatch.setattr(window, "USUAL_SPANS", 1000)
     job = live.Job(4, 4, 15, BEGAN)
     for _ in range(21):
         scene.write(*job.step())
@@ -125,7 +128,6 @@ def test_a_new_straggler_is_never_taken_for_a_slowdown(scene):
     [
         ({"save_ms": lambda number: 1000 * (number == 150)}, set()),
         ({"load_ms": lambda number: 300 if 150 <= number < 153 else 5}, set()),
-        ({"load_ms": lambda number: 5 + 60 * (number >= 180)}, {"slowdown"}),
         ({"save_ms": lambda number: 300 * (number % 8 == 7)}, {"checkpoint"}),
         ({"load_ms": lambda number: 60}, {"input_bound"}),
     ],
@@ -133,6 +135,13 @@ def test_a_new_straggler_is_never_taken_for_a_slowdown(scene):
 def test_a_window_finds_what_the_whole_run_has(scene, planted, kinds):
     train(scene, 200, **planted)
     assert scene.kinds == kinds == {one["kind"] for one in report(scene.folder)["findings"]}
+
+
+def test_a_slowdown_stays_until_it_ends_and_its_cause_is_named_once_it_is_the_runs(scene):
+    shown = train(scene, 470, load_ms=lambda number: 5 + 60 * (250 <= number < 370))
+    assert shown[249] == shown[469] == set()
+    assert shown[264] == shown[284] == {"slowdown"}
+    assert shown[369] == {"slowdown", "input_bound"}
 
 
 def test_a_lasting_cost_is_found_in_the_end_of_a_long_file(scene, monkeypatch):

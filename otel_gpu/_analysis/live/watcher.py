@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -34,8 +35,9 @@ class Watcher:
         self._searches = [Search(one, query.service, warn) for one in query.sources if jaeger.is_url(one)]
         self._files = [Files(one, warn) for one in query.sources if not jaeger.is_url(one)]
         self._window, self._run_id, self._looked = Window(query.service), run_id, 0.0
-        self._lateness = deque([0.0], maxlen=30)
-        self._since, self._last = dict[tuple[str, object], float](), dict[tuple[str, object], float]()
+        self._lateness, self._slow_ms = deque([0.0], maxlen=30), math.inf
+        # When each finding was first in the window, first taken for lasting, and last found.
+        self._first, self._since, self._last = (dict[tuple[str, object], float]() for _ in range(3))
         self.run: history.Overview | None = None
         self.lives, self.findings, self.is_settled = list[Life](), Findings(), False
         self.pace = "", list[float]()  # a span's name unless they are steps, and the times in order
@@ -69,16 +71,28 @@ class Watcher:
         return [self._window.processes[name] for name in names if name in self._window.processes]
 
     def _lasting(self, found: Findings, own: list[Recent], run: history.Overview) -> Findings:
-        """One checkpoint can take much of a window and little of the run. A cost must go on, or be in both halves."""
-        run_ms = max(run.length_ms, *((one.end - one.start) / 1e6 for one in own))
+        """One checkpoint can take much of a window and little of the run. So a new cost must have slowed the
+        latest steps, or be in both halves of the window and be a large share of all that was read.
+        """
+        run_ms = max(run.length_ms, read_ms := max(one.end - one.start for one in own) / 1e6)
         if self._searches and run_ms > 1000 * FIRST_S and not any(one.calls for one in own):  # it may be idle
             return {key: one for key, one in found.items() if one.kind != "hang" or one.step is not None}
         seen_ms = max(((one.last_call - one.floor) / 1e6 for one in own if one.floor), default=0)
         _, times = self.pace
         is_slower = times[9:] and (1 - MIN_SHARE) * min(times[-5:]) > median(times[: len(times) // 3])
+        level = median(times[-10:] or [0])
+        self._slow_ms = level if is_slower and any(kind == "slowdown" for kind, _ in found) else self._slow_ms
+        for key, one in self.findings.items():  # a slowdown lasts after its onset has left the window
+            if one.kind == "slowdown" and level > self._slow_ms * (1 - (one.share or 0) / 2):
+                found.setdefault(key, one)
+        self._first = {key: self._first.get(key, self._looked) for key in found}
         sure = report.FATAL + _FROM_ONSET * bool(is_slower)
         new = {key for key in found if seen_ms and key not in self.findings and key[0] not in sure}
-        recurring = doubted = {key for key in new if (found[key].share or 0) * seen_ms < MIN_SHARE * run_ms}
+        doubted = {key for key in new if (found[key].share or 0) * seen_ms < MIN_SHARE * run_ms}
+        cost_ms = {
+            k: (found[k].share or 1) * max(seen_ms, 1000 * (self._looked - self._first[k])) for k in new
+        }
+        recurring = {key for key in doubted if key[0] in _FROM_ONSET or cost_ms[key] >= MIN_SHARE * read_ms}
         for later in True, False:
             if recurring:
                 recurring = recurring & _findings(_read(one.half(later) for one in own)).keys()
