@@ -10,6 +10,7 @@ import transformers
 
 from tests.analysis.samples import lines, report
 from tests.engines.servers import prompt
+from tests.support.backends import RECORDS
 from tests.support.programs import named, one
 
 _traces = itertools.count(1)
@@ -51,7 +52,7 @@ def together(server, count, length, tokens, at_once=None):
 
 
 def findings(server, since_ns=0):
-    """Those of the report on the spans that began after then."""
+    """Those of the report on the spans that began after then, and the processes' records."""
     part = server.folder.with_name(f"since-{since_ns}")
     part.mkdir(exist_ok=True)
     for file in server.folder.glob("*.jsonl"):
@@ -61,7 +62,11 @@ def findings(server, since_ns=0):
         for scope in (
             s for batch in batches for group in batch["resourceSpans"] for s in group["scopeSpans"]
         ):
-            scope["spans"] = [span for span in scope["spans"] if int(span["startTimeUnixNano"]) >= since_ns]
+            scope["spans"] = [
+                span
+                for span in scope["spans"]
+                if int(span["startTimeUnixNano"]) >= since_ns or span["name"].startswith(RECORDS)
+            ]
         (part / file.name).write_text(lines(*batches))
     return report(part)["findings"]
 

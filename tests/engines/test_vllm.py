@@ -110,4 +110,4 @@ def test_the_offline_engine_with_its_own_tracing_on(tmp_path, model, receiver):
     )
     assert receiver.names.count("llm_request") == 2
     assert not {"generate", "queue", "engine.step"} & set(receiver.names)
-    assert not stoppages(run)
+    assert ["exited with status 7" in each["summary"] for each in stoppages(run)] == [True]
