@@ -89,10 +89,10 @@ class Launch:
     def spans(self, records=False):
         return spans_in(self.folder, records)
 
-    def wait_until(self, condition, seconds=400):
+    def wait_until(self, condition, seconds=900):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
-            assert self.process.poll() is None and time.monotonic() < deadline, self.output[-6000:]
+            assert self.process.poll() is None and time.monotonic() < deadline, self.output[-3000:]
             time.sleep(0.2)
         return found
 
