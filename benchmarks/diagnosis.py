@@ -131,7 +131,7 @@ def score(folder: Path) -> bool:
         right.update(titles * (found == expected))
         if found != expected:
             print(f"run {path.stem}, cost {cost:.0%}: {case}", *(one.summary for one in findings), sep="\n  ")
-        elif found:
+        elif found and cost >= MIN_COST:
             errors.append(abs((findings[0].share or 0) - cost))
     print("| Runs | Count | Exactly the right findings |\n|---|---|---|")
     for title in sorted(
