@@ -37,7 +37,7 @@ def findings(
         ]
         if not (found := onset.find(times)) or found.end == len(times):
             break
-    if not found:
+    if not found or found.end - found.start < MIN_STEPS:  # it takes as many to tell a straggler
         return
     before, after = positions[: found.start] or positions[:1], positions[found.start : found.end]
     # A start that was as slow shows that the level moves anyway.
