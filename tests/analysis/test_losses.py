@@ -289,3 +289,13 @@ def test_a_rank_whose_gpu_clock_was_not_matched_costs_as_much_as_one_whose_was()
         if one.rank == 2:
             one.attributes.pop(names.GPU_QUEUE_MS, None)
     assert only(analyse(spans)[0], "straggler", [1]).share == pytest.approx(share, abs=0.01)
+
+
+@pytest.mark.parametrize(("core_wait_ms", "expected"), [(5, ["untraced_time"]), (40, [])])
+def test_time_between_steps_that_a_busy_host_explains_is_not_the_codes(core_wait_ms, expected):
+    trace = Trace()
+    for _ in range(10):
+        trace.work(None, 20)
+        trace.work("forward", 100)
+        trace.step(lambda _: {names.HOST_CORE_WAIT_MS: core_wait_ms}, between=[20])
+    assert [one.kind for one in trace.report.findings] == expected

@@ -18,7 +18,7 @@ from otel_gpu._analysis.training import clues
 from otel_gpu._analysis.training.culprits import KINDS, MIN_DELAY_MS
 from otel_gpu._analysis.training.curves import StepValues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
-from otel_gpu._analysis.training.losses import Losses
+from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
 from otel_gpu._analysis.training.places import BETWEEN_STEPS, CATEGORIES, LOADER_START
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
@@ -71,7 +71,7 @@ class _Account:
     """The wall time of one job."""
 
     def __init__(self, job: Job) -> None:
-        self.wall_ms = self.warm_up_ms = 0.0
+        self.wall_ms = self.warm_up_ms = self.core_wait_ms = 0.0
         #: By place, as the mean over the ranks.
         self.times: dict[int, float] = defaultdict(float)
         #: By the steps' name: their numbers and iteration times.
@@ -90,6 +90,7 @@ class _Account:
                 self.loops[step.name][1].append(step_ms)
                 self.positions[step.name].append(step.position)
                 for rank in ranks:
+                    self.core_wait_ms += step.iterations[rank].core_wait_ms / len(ranks)
                     for place, ms in step.iterations[rank].times.items():
                         self.times[place] += ms / len(ranks)
         self.counted = [position for each in self.positions.values() for position in each]
@@ -201,6 +202,8 @@ class WallTime(Analysis):
         when = "a step" if len(large) >= 0.9 * steps else f"in {len(large):,} of {counted(steps, 'step')}"
         (subject, advice), why = _TEXTS[place.role], self._reason() if category == "compile" else ""
         if category == "untraced":
+            if share < MIN_CORE_SHARE and account.core_wait_ms > total:  # the code may only have had no core
+                return None
             function = _function(job, account, BETWEEN_STEPS)
             why = f", mostly in {function}" * bool(function)
             advice = advice if function else f"Look at what the loop does there, such as logging. {advice}"
