@@ -130,5 +130,11 @@ def others(device: Device, now_ns: int) -> list[Device]:
     return [other for other in list(devices.values()) if other is not device] if len(devices) > 1 else []
 
 
+def has_left(device: Device) -> bool:
+    """Whether this thread's current device is another one that is in use."""
+    index = device.index if torch is None else torch._C._cuda_getDevice()
+    return index != device.index and find_device(index) is not None
+
+
 def is_bad_fork() -> bool:
     return torch is not None and bool(torch._C._cuda_isInBadFork())

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import torch
 
 _PROBE_INTERVAL_NS = 500_000_000
+_FAR_MORE = 1000
 
 
 class Segment(PendingEvent):
@@ -135,15 +136,23 @@ class Segment(PendingEvent):
                 ):
                     marks.append((other, other.tracker, *other.tracker.begin()[:2]))
 
-    def _allocated_elsewhere(self) -> bool:
-        """On a device that no other thread's span is using."""
-        found, marks, self._elsewhere = False, self._elsewhere, ()
+    def _allocated_elsewhere(self) -> int:
+        """The most bytes on a device that no other thread's span is using."""
+        found, marks, self._elsewhere = 0, self._elsewhere, ()
         for other, tracker, mark, start_bytes in marks:
             with other.lock:
                 if not (allocator.emptying or other.overlaps.has_other(self._usage)):
-                    found |= tracker.since(mark)[0] > start_bytes
+                    found = max(found, tracker.since(mark)[0] - start_bytes)
                 tracker.release(mark)
         return found
+
+    def _worked_elsewhere(self, device: Device) -> bool:
+        """It allocated next to nothing here, and far more on another device, or has made another the current one."""
+        there = self._allocated_elsewhere() if self._elsewhere else 0
+        if (memory := self.memory) is None or memory.peak is None:
+            return False
+        here = memory.peak - memory.start
+        return there > _FAR_MORE * here or (not here and discovery.has_left(device))
 
     def has_allocated(self) -> bool:
         """Once it is closed. True if that is not known."""
@@ -208,7 +217,7 @@ class Segment(PendingEvent):
                 finally:
                     device.updating = False
                     self._leave_device()
-        if self._elsewhere and self._allocated_elsewhere() and not self.has_allocated():
+        if self.may_be_elsewhere and self._worked_elsewhere(device):
             self.memory, self._usage.is_elsewhere = None, True
         self._closed = True
 

@@ -25,10 +25,20 @@ _MAX_WAITING_GRIDS = 16
 _channel = logging.getLogger("otel_gpu.training")
 
 
+def _is_untimed(span: FinishedSpan) -> bool:
+    """The host was so far ahead that its times say nothing of when the step ran."""
+    return span.gpu.unmeasured == "backlog"
+
+
+def _start_ns(span: FinishedSpan) -> int | None:
+    return None if _is_untimed(span) else span.gpu.window_ns[0] if span.gpu.window_ns else span.start_ns
+
+
 @dataclass
 class _Window:
     lap: int
-    start_ns: int
+    start_ns: int | None
+    end_is_known: bool = True
     end_ns: int = 0
     last: int = 0
     steps: int = 0
@@ -38,7 +48,8 @@ class _Window:
 
     def add(self, number: int, span: FinishedSpan, scalars: dict[str, float]) -> None:
         self.last, self.steps = number, self.steps + 1
-        self.start_ns = min(self.start_ns, span.start_ns)
+        self.end_is_known = not _is_untimed(span)
+        self.start_ns = self.start_ns and min(self.start_ns, _start_ns(span) or self.start_ns)
         self.end_ns = max(self.end_ns, span.end_ns, span.gpu.window_ns[1] if span.gpu.window_ns else 0)
         for name, value in scalars.items():
             total, count = self.sums.get(name, (0.0, 0))
@@ -60,10 +71,17 @@ class _Log:
         self.task = BackgroundTask("training", self._work)
         self._windows: dict[str, _Window] = {}
         self._boards: dict[tuple[str, str], Board] = {}
+        #: Steps that were not timed, and so came before earlier ones that the GPU was still doing.
+        self._early: deque[Any] = deque()
 
     def _work(self) -> bool:
         while self.inbox:
-            if (item := self.inbox.popleft()) is None:
+            if (item := self.inbox.popleft()) is not None and _is_untimed(item[2]):
+                self._early.append(item)
+                continue
+            while self._early and (item is None or self._early[0][2].start_ns < item[2].start_ns):
+                self._add(*self._early.popleft())
+            if item is None:
                 for name in list(self._windows):
                     self._close(name)
             else:
@@ -89,7 +107,7 @@ class _Log:
             board.reach(number, lap)
             for tag, batches in images.items():
                 board.image(number, tag, batches)
-        window = self._windows.setdefault(name, _Window(lap, span.start_ns))
+        window = self._windows.setdefault(name, _Window(lap, _start_ns(span)))
         window.add(number, span, scalars)
         if window.steps >= settings.TRAINING_LOG_EVERY.read():
             self._close(name)
@@ -97,8 +115,9 @@ class _Log:
     def _close(self, name: str) -> None:
         window = self._windows.pop(name)
         means = {key: total / count for key, (total, count) in window.sums.items()}
-        seconds = (window.end_ns - window.start_ns) / 1e9
-        steps = f"{window.steps} step{'s' * (window.steps != 1)} in {seconds:.3f} s"
+        steps = f"{window.steps} step{'s' * (window.steps != 1)}"
+        if window.start_ns is not None and window.end_is_known:
+            steps += f" in {(window.end_ns - window.start_ns) / 1e9:.3f} s"
         line = plain("  ".join([f"{name} {window.last}", steps, *(f"{k}={v:.6g}" for k, v in means.items())]))
         announce(_channel, line)
         if (path := settings.TRAINING_LOG_FILE.read()) is not None:

@@ -54,6 +54,19 @@ def test_a_span_that_allocated_only_on_another_device_says_so(either_path):
     assert figures(spans, "call", "gpu.elapsed_ms", "gpu.memory.peak_bytes")[0] == (None, None)
 
 
+@pytest.mark.simulator
+def test_so_does_one_that_turns_to_another_device_or_leaves_only_a_trifle_on_its_own():
+    gpu.start()
+    torch.empty(1, device="cuda:1")
+    time.sleep(0.25)
+    with capture() as spans, torch.cuda.device(0):
+        with otel_gpu.span("call"):
+            torch.empty(1, device="cuda:0"), torch.empty(MIB, device="cuda:1")
+        with otel_gpu.span("call"):
+            torch.cuda.set_device(1)
+    assert figures(spans, "call", "gpu.unmeasured") == [("other_device",)] * 2
+
+
 @pytest.mark.gpu
 def test_moving_weights_is_a_span_with_their_bytes():
     gpu.start()

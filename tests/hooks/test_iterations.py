@@ -1,6 +1,7 @@
 """One step for each iteration, and the right scalars on it, with several optimizers, threads and scalers."""
 
 import gc
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import otel_gpu
 from otel_gpu._entry import automatic
+from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu.testing import capture
 from tests.hooks.test_loops import Language, X, loader, scalars, traces
 from tests.support import gpu
@@ -66,6 +69,64 @@ def test_a_half_that_comes_now_and_then_joins_its_iteration():
             if number % 3 == 0:
                 generator.update()
     assert losses(spans) == [FIRST | SECOND, FIRST, FIRST] * 2
+
+
+def twice_on_the_critic(critic, generator, number):
+    generator.update()
+    critic.update()
+    critic.update()
+
+
+def generator_later_and_seldom(critic, generator, number):
+    critic.update()
+    if number % 2:
+        generator.update()
+
+
+def generator_first_and_seldom(critic, generator, number):
+    if number % 3 == 2:
+        generator.update()
+    critic.update()
+
+
+def critic_in_a_loop(critic, generator, number):
+    for _ in range(3):
+        critic.update()
+    generator.update()
+
+
+def a_loop_for_each(critic, generator, number):
+    for _ in range(2):
+        critic.update()
+    for _ in range(2):
+        generator.update()
+
+
+def a_list(critic, generator, number):
+    for each in (critic, generator):
+        each.update()
+
+
+@pytest.mark.parametrize("batches", [range, loader])
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        (twice_on_the_critic, 6 + 1),  # that it goes on after all have stepped shows only once it has
+        (generator_later_and_seldom, 6),
+        (generator_first_and_seldom, 6),
+        (critic_in_a_loop, 18),
+        (a_loop_for_each, 24),
+        (a_list, 6),
+    ],
+)
+def test_a_step_ends_where_the_loop_jumps_back(body, count, batches):
+    critic, generator = Trained(1), Trained(100)
+    with capture() as spans:
+        for number, _ in enumerate(batches(6)):
+            body(critic, generator, number)
+        finder.end_all()
+    assert len(losses(spans)) == count
+    assert {value for each in losses(spans) for value in each.values()} == {1, 100}
 
 
 def test_optimizers_that_take_turns_with_a_batch_each_have_a_step_each():
@@ -138,6 +199,50 @@ def test_a_loop_that_moves_from_thread_to_thread_is_one_run():
     steps = [span.attributes for span in spans if span.name == "step"]
     assert [step["training.step"] for step in steps] == [0, 1, 2, 3]
     assert len({step["training.run_id"] for step in steps}) == 1
+
+
+@pytest.mark.parametrize("elsewhere", ["backward", "two backwards", "update"])
+def test_a_step_whose_parts_run_on_different_threads(elsewhere):
+    trained = Trained(1)
+    with capture() as spans, ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        for _ in range(3):
+            if elsewhere == "update":
+                trained.backward()
+                one.submit(trained.optimizer.step).result()
+            else:
+                for pool in [one] if elsewhere == "backward" else [one, other]:
+                    pool.submit(trained.backward).result()
+                trained.optimizer.step()
+    assert losses(spans) == [FIRST] * 3
+    assert [parent for name, parent in tree(spans) if name == "optimizer.step"] == ["step"] * 3
+
+
+def test_a_recomputation_that_stops_early_is_no_failure():
+    trained, first = Trained(1), nn.Linear(4, 4)
+    with capture() as spans:
+        for _ in range(2):
+            checkpoint(trained.model, first(X), use_reentrant=False).sum().backward()
+        trained.optimizer.step()
+    assert len(traces(spans)) == 1 and all(span.status.is_ok for span in spans)
+
+
+def test_a_backward_pass_to_the_input_gives_no_loss():
+    trained, x = Trained(1), X.clone().requires_grad_()
+    with capture() as spans:
+        trained.model(x).sum().backward(inputs=[x])
+        trained.update()
+    assert losses(spans) == [FIRST]
+
+
+def test_each_loss_loses_its_own_scalers_factor():
+    both = {torch.amp.GradScaler("cpu", scale): Trained(loss) for scale, loss in ((1024.0, 1), (8.0, 100))}
+    with capture() as spans:
+        scaled = [scaler.scale(each.model(X).sum() * 0 + 2 * each.loss) for scaler, each in both.items()]
+        for loss, (scaler, each) in zip(scaled, both.items(), strict=True):
+            (loss / 2).backward()
+            scaler.step(each.optimizer)
+        finder.end_all()
+    assert [value for each in losses(spans) for key, value in each.items() if "backward" in key] == [1, 100]
 
 
 def test_every_call_of_a_closure_is_a_span():
@@ -231,3 +336,20 @@ def test_a_captured_step_counts_when_it_is_replayed(marked):
     assert "step" not in [span.name for span in captured]
     assert traces(spans) == [["step", "graph.replay"]] * 3
     assert all(span.attributes["gpu.elapsed_ms"] > 4 for span in spans if span.name == "graph.replay")
+
+
+@pytest.mark.simulator
+def test_the_log_has_its_steps_in_order_and_no_false_time_while_the_host_is_far_ahead(programs):
+    code = """
+        otel_gpu.configure()
+        torch.cuda.synchronize()
+        for _ in range(600):
+            with otel_gpu.step():
+                torch.cuda._sleep(4_000_000)
+        torch.cuda.synchronize()
+    """
+    lines = re.findall(
+        r"step (\d+)  200 steps(?: in (\S+) s)?", programs.run(code, OTEL_GPU_TRAINING_LOG_EVERY=200).err
+    )
+    assert [number for number, _ in lines] == ["199", "399", "599"]
+    assert lines[0][1] and all(float(seconds) >= 0.79 for _, seconds in lines if seconds)

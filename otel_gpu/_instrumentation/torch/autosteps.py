@@ -39,12 +39,18 @@ class _FoundStep(steps.Step):
     stepped_in_backward = False
     #: Whether an optimizer's step is the last thing that happened in it.
     updated = False
+    #: Where the program was at the last update, or at a fetch since, if it has several optimizers.
+    place: iterations.Place = ()
 
-    def __init__(self, rhythm: iterations.Rhythm, at: int, subject: int, device: int | None) -> None:
+    def __init__(self, subject: int, device: int | None) -> None:
         spec = Spec(_NAME, device=device, role=names.STEP_ROLE)
         super().__init__(spec, steps.take_number(_NAME, None, subject))
         self.turns = Turns(self)
-        self.rhythm, self.iteration = rhythm, rhythm.begin(at)
+        #: The ids of the optimizers that have stepped in it. 0 stands for all that step inside backward.
+        self.updaters: set[int] = set()
+        #: The ids of the models that were called in it.
+        self.subjects = {subject}
+        self.first_place: iterations.Place = ()
 
     def resume(self) -> None:
         if self.paused_ns:
@@ -53,7 +59,7 @@ class _FoundStep(steps.Step):
 
     def rename_if_untrained(self) -> bool:
         """Predictions that were made with gradients left on are no step."""
-        if untrained := not (self.has_backward or self.iteration.updaters):
+        if untrained := not (self.has_backward or self.updaters):
             self.step, self.role = None, names.EVALUATION_ROLE
             self.handle.update_name(names.EVALUATION_SPAN)
         return untrained
@@ -75,13 +81,13 @@ class _FoundStep(steps.Step):
 
 class _Loop(threading.local):
     step: _FoundStep | None = None
-    #: Whether this thread has called a model with gradients, so that a backward pass on it is its own loop's.
-    has_forward = False
-    #: The places that it has passed since it last was in a step of its own.
-    passed: frozenset[int] = frozenset()
+    #: The id of the last model that it called with gradients. A backward pass on it is then its own loop's.
+    subject = 0
+    has_updated = False
 
     def __init__(self) -> None:
-        self.rhythm = iterations.Rhythm()
+        #: The places of updates after which an iteration went on, although every optimizer had stepped.
+        self.goes_on_after: set[iterations.Place] = set()
 
 
 class AutoSteps:
@@ -107,14 +113,16 @@ class AutoSteps:
         """A program without one does not train. A new one may begin a new training."""
         if id(optimizer) in self._optimizers:  # it loads a state
             return
-        if (step := self._own_step()) is not None and step.paused_ns:
+        if (step := self._own_step()) is not None and (
+            step.paused_ns or (step.has_backward and self._loop.has_updated)
+        ):
             self._end(step)
         held = weakref.ref(optimizer, functools.partial(self._optimizers.pop, id(optimizer)))
         self._optimizers[id(optimizer)], self._has_had_optimizer = (held, thread.role), True
 
     def before_fetch(self) -> None:
         if self._is_on():
-            self._loop.passed |= {self._pass_by(0)}
+            self._pass_by()
             evaluations.end()
             evaluations.batches.asked = True
 
@@ -131,12 +139,12 @@ class AutoSteps:
             return None
         has_batch, evaluation = evaluations.batches.take(), evaluations.thread.evaluation
         if self._is_trained_call(module, args):
-            self._trained[id(module), module.training], self._loop.has_forward = module, True
+            self._trained[id(module), module.training], self._loop.subject = module, id(module)
             if evaluation is not None and evaluation.has_batch and not evaluation.end_ns:
                 self._learn_teachers(evaluation)
             self._train(id(module), device)
             return None
-        self._pass_by(id(module))
+        self._pass_by()
         if evaluation is not None and evaluation.takes(module):
             return evaluation.begin_call(module)
         trains_here = self._trains_here()
@@ -160,7 +168,10 @@ class AutoSteps:
             return
         if (evaluation := evaluations.thread.evaluation) is not None and evaluation.has_gradients:
             self._trained.update(evaluation.modules)  # they are trained in eval mode
-        self._train(0, device, self._loop.has_forward)
+        # Threads that share out one model's batch, and leave the update to another, serve one step.
+        loop, served = self._loop, self._served_step()
+        shares = served is not None and loop.subject in served.subjects and not loop.has_updated
+        self._train(0, device, own_loop=bool(loop.subject) and not shares)
         if (step := self._served_step()) is not None:
             step.has_backward = True
 
@@ -178,12 +189,12 @@ class AutoSteps:
         """`updater` is the optimizer's id. A `GradScaler` may have skipped the update."""
         if not self._is_on():
             return
-        if (step := self._served_step()) is None:
-            self._loop.rhythm.varies = True
+        if (step := self._own_step() or self._running_step()) is None:
+            self._learn_place_to_wait()
         elif torch_names.in_backward():
             step.stepped_in_backward = True
         else:
-            if (known := self._optimizers.get(updater)) is not None:
+            if step is self._loop.step and (known := self._optimizers.get(updater)) is not None:
                 self._optimizers[updater] = known[0], thread.role
             self._updated(step, updater)
 
@@ -200,8 +211,9 @@ class AutoSteps:
             steps.count_anew(_NAME)
 
     def choose_parent(self) -> Context | None:
-        """The step, if another library's span has taken it out of the context by ending."""
-        if (step := self._own_step()) is None or step.paused_ns or step.entry is None:
+        """The step, if another library's span has taken it out of the context by ending, or another thread has it."""
+        step = self._own_step() or (self._running_step() if thread.in_optimizer else None)
+        if step is None or step.paused_ns or step.entry is None:
             return None
         if (evaluation := evaluations.thread.evaluation) is not None and evaluation.in_call:
             return None
@@ -221,14 +233,18 @@ class AutoSteps:
         """This thread's or, on one that works for another's loop as autograd's does, the latest that runs."""
         if (step := self._own_step()) is not None or self._trains_here():
             return step
+        return self._running_step()
+
+    def _running_step(self) -> _FoundStep | None:
         return next((step for step in reversed([*self._steps]) if not (step.end_ns or step.paused_ns)), None)
 
     def _trains_here(self) -> bool:
         here = thread.role
         return self._own_step() is not None or any(role is here for _, role in [*self._optimizers.values()])
 
-    def _place(self, subject: int) -> int:
-        return iterations.place(subject) if len(self._optimizers) > 1 else iterations.UNKNOWN
+    def _place(self) -> iterations.Place:
+        """With one optimizer, each update ends a step, wherever it is."""
+        return iterations.place() if len(self._optimizers) > 1 else ()
 
     def _is_trained_call(self, module: Module, args: Args) -> bool:
         """False too for a validation that left gradients on: the model has been trained, and is now in eval mode."""
@@ -259,49 +275,62 @@ class AutoSteps:
             if training or not self._was_trained(key):
                 self._teachers[key, training] = module
 
-    def _pass_by(self, subject: int) -> int:
-        """For a fetch or a call without gradients, which may show a paused step to be over. Gives its place."""
-        at, step = self._place(subject), self._own_step()
-        if step is not None and step.paused_ns and not step.rhythm.may_go_on(step.iteration, at):
-            self._end(step)
-        return at
+    def _pass_by(self) -> None:
+        """For a fetch or a call without gradients, which may show that the loop has jumped back."""
+        if (step := self._loop.step) is not None and step.place:
+            at = self._place()
+            step.place = at if iterations.follows(step.place, at) else ()
+            if step.paused_ns and not step.place:
+                self._end(step)
+
+    def _goes_on(self, step: _FoundStep, at: iterations.Place, subject: int) -> bool:
+        """After an update, where the program trains again: further down, or with the next model of a list."""
+        is_next_model = subject and at == step.first_place and subject not in step.subjects
+        return iterations.follows(step.place, at) or bool(at and is_next_model)
+
+    def _learn_place_to_wait(self) -> None:
+        """The last step has ended, but this is still its iteration."""
+        if (step := self._loop.step) is not None and iterations.follows(step.place, self._place()):
+            self._loop.goes_on_after.add(step.place)
 
     def _train(self, subject: int = 0, device: int | None = None, own_loop: bool = False) -> None:
-        loop, at = self._loop, self._place(subject)
         evaluations.end()
-        if (step := self._own_step()) is not None:
-            if step.calls >= evaluations.MAX_CALLS:
-                step.rename_if_untrained()
-                self._end(step)
-            elif step.paused_ns and not step.rhythm.goes_on(step.iteration, at):
-                self._end(step)
+        step = self._own_step()
+        at = self._place() if step is None or step.paused_ns else ()
+        if step is None:
+            self._learn_place_to_wait()
+        elif step.calls >= evaluations.MAX_CALLS:
+            step.rename_if_untrained()
+            self._end(step)
+        elif step.paused_ns and not self._goes_on(step, at, subject):
+            self._end(step)
         if self._own_step() is None and self._has_had_optimizer and (own_loop or not self._served_step()):
             # Stored before it opens, so that no interrupt can leave it open and unknown.
-            step = loop.step = _FoundStep(loop.rhythm, at, subject, device)
-            self._steps[step] = None
+            step = self._loop.step = _FoundStep(subject or self._loop.subject, device)
+            self._steps[step], step.first_place = None, at
             active.begin(step)
         if (step := self._own_step()) is not None:
             step.resume()
-            step.calls, step.updated = step.calls + 1, False
-            step.iteration.places |= {at, *loop.passed}
-        loop.passed = frozenset([at] if step is None else ())
+            step.calls, step.updated, step.place = step.calls + 1, False, ()
+            step.subjects.add(subject)
         fetches.release(step)
 
     # Ending
 
     def _updated(self, step: _FoundStep, updater: int) -> None:
-        step.updated = True
-        step.rhythm.note_update(step.iteration, updater)
-        all_have_stepped = len(step.iteration.updaters) >= len(self._optimizers)
-        if all_have_stepped or step is not self._loop.step or step.rhythm.is_last(updater):
-            self._end(step)
-        else:
+        loop = self._loop
+        step.updated = loop.has_updated = True
+        step.updaters.add(updater)
+        step.place = self._place()
+        may_go_on = len(step.updaters) < len(self._optimizers) or step.place in loop.goes_on_after
+        if may_go_on and step is loop.step:
             step.turns.pause()
             step.paused_ns = monotonic_ns()
+        else:
+            self._end(step)
 
     def _end(self, step: _FoundStep, error: BaseException | None = None) -> None:
         step.leave(error)
-        step.rhythm.end(step.iteration)
         self._steps.pop(step, None)
 
     def end_all(self) -> None:

@@ -135,7 +135,8 @@ def _around(original: Function, args: Args, kwargs: Kwargs) -> object:
         each for each in (given if isinstance(given, list | tuple) else [given]) if values.is_tensor(each)
     ]
     try:
-        span = _Backward(_before(roots, args[1] if len(args) > 1 else kwargs.get("grad_tensors")))
+        gradients = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+        span = _Backward(_before(roots, gradients, args[5] if args[5:] else kwargs.get("inputs")))
         result = run_in(span, span.run, (roots, original, args, kwargs), {})
         finder.after_backward()
         if thread.after_backward is not None:
@@ -146,7 +147,7 @@ def _around(original: Function, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
-def _before(roots: list[Tensor], gradients: object) -> int | None:
+def _before(roots: list[Tensor], gradients: object, inputs: object) -> int | None:
     """Gives the device."""
     try:
         device = common.device_of(roots)
@@ -156,7 +157,7 @@ def _before(roots: list[Tensor], gradients: object) -> int | None:
         if thread.in_module is None and not is_inside(thread.takeover):
             finder.before_backward(device)
         if (step := steps.current()) is not None:
-            scalars.note_backward(step, roots, gradients)
+            scalars.note_backward(step, roots, gradients, inputs)
     except Exception:
         own_failure()
         return None

@@ -1,76 +1,48 @@
 """Tells where an iteration ends, in a loop that has several optimizers.
 
-After an update, the program either comes back to a place that it has passed in this iteration, or goes on to
-another optimizer's half of it, as a GAN does. A place that is new after the first iteration begins another loop.
+After an update, the program either jumps back, or goes on down the body of its loop, as a GAN does to its other half.
 """
 
 from __future__ import annotations
 
+import dis
+import functools
+import itertools
 import sys
 import traceback
-from dataclasses import dataclass, field
+from types import CodeType
 
-#: Any place that was passed while the program had only one optimizer.
-UNKNOWN = 0
-
-
-def place(subject: int = 0) -> int:
-    """Stands for this thread's whole stack, together with the id of the module that is called there."""
-    stack = traceback.walk_stack(sys._getframe())
-    return hash((subject, *((id(frame.f_code), line) for frame, line in stack)))
+#: Each frame's code and position in it, outermost first.
+Place = tuple[tuple[CodeType, int], ...]
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 
-@dataclass
-class Iteration:
-    first_place: int
-    places: set[int] = field(default_factory=set)
-    #: The ids of the optimizers that have stepped in it, in order. 0 stands for all that step inside backward.
-    updaters: dict[int, None] = field(default_factory=dict)
-
-    def is_new(self, at: int) -> bool:
-        return self.places.isdisjoint((at, UNKNOWN))
+def place() -> Place:
+    return tuple((frame.f_code, frame.f_lasti) for frame, _ in traceback.walk_stack(sys._getframe()))[::-1]
 
 
-class Rhythm:
-    """What one loop's iterations have shown."""
+@functools.lru_cache(1024)
+def _loops_of(code: CodeType) -> dict[int, int]:
+    """By where each begins, its last jump back."""
+    jumps = (each for each in dis.get_instructions(code) if each.opcode in _JUMPS)
+    return {each.argval: each.offset for each in jumps if each.argval < each.offset}
 
-    def __init__(self) -> None:
-        self._recent: list[Iteration] = []
-        #: The places at which an iteration goes on after an update.
-        self._halves: set[int] = set()
-        self._resumed_at: int | None = None
-        #: An optimizer has stepped after the one that seemed to be the last.
-        self.varies = False
 
-    def begin(self, at: int) -> Iteration:
-        if len(self._recent) == 2:
-            before, between = self._recent
-            if (
-                at == before.first_place != between.first_place
-                and not before.updaters.keys() & between.updaters
-            ):
-                self._halves.add(between.first_place)  # a half that comes only now and then
-        self._resumed_at = None
-        return Iteration(at)
+def _loops_around(at: Place) -> set[tuple[Place, int]]:
+    return {
+        (at[:depth], first)
+        for depth, (code, position) in enumerate(at)
+        for first, last in _loops_of(code).items()
+        if first <= position <= last
+    }
 
-    def note_update(self, iteration: Iteration, updater: int) -> None:
-        if self._resumed_at is not None and updater not in iteration.updaters:
-            self._halves.add(self._resumed_at)
-        iteration.updaters[updater], self._resumed_at = None, None
 
-    def is_last(self, updater: int) -> bool:
-        """Whether no other optimizer is expected after this one."""
-        usual = self._recent and list(self._recent[-1].updaters)[-1:] == [updater]
-        return bool(usual) and not (self._halves or self.varies)
-
-    def may_go_on(self, iteration: Iteration, at: int) -> bool:
-        """After an update, at a fetch or at a call without gradients."""
-        return iteration.is_new(at) and (bool(self._halves) or not self._recent)
-
-    def goes_on(self, iteration: Iteration, at: int) -> bool:
-        """After an update, where the program trains again."""
-        self._resumed_at = at
-        return iteration.is_new(at) and (at in self._halves or not self._recent)
-
-    def end(self, iteration: Iteration) -> None:
-        self._recent = [*self._recent[-1:], iteration]
+@functools.lru_cache(1024)
+def follows(earlier: Place, later: Place) -> bool:
+    """Whether one comes after the other in the body of one loop. The bodies of two loops in a row are not one."""
+    differing = itertools.dropwhile(lambda pair: pair[0] == pair[1], zip(earlier, later, strict=False))
+    for (code, position), (other_code, other_position) in differing:
+        left, entered = _loops_around(earlier), _loops_around(later)
+        is_nested = bool(left & entered) and (left <= entered or entered <= left)
+        return code is other_code and position < other_position and is_nested
+    return False

@@ -209,8 +209,10 @@ def _is_model(module: Module) -> bool:
 
 def _close(opened: list[_ModuleSpan], outer: str | None, error: BaseException | None) -> None:
     """It can be repeated."""
+    if error is not None and torch_names.is_early_stop(error):
+        error = None
     for span in opened:
-        span.leave(None if error is None or torch_names.is_early_stop(error) else error)
+        span.leave(error)
     if outer is None:
         scalars.end_call()
         if (evaluation := evaluations.thread.evaluation) is not None:

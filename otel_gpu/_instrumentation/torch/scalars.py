@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 LEARNING_RATE, LOSS_SCALE, TOKENS = "lr", "loss_scale", "tokens"
 _IDS = "input_ids"
 _MAX_CALLS = 4096
+_MAX_SCALED = 32
 
 
 @dataclass
@@ -47,12 +48,11 @@ class _LossName(NamedTuple):
 
 
 class _Thread(threading.local):
-    #: The `GradScaler` that has scaled a loss since the last update.
-    scaler: object = None
-
     def __init__(self) -> None:
         #: Those that no backward pass has reached yet.
         self.calls: list[_Call] = []
+        #: The last losses that a `GradScaler` has scaled, by the number of their autograd node.
+        self.scalers: dict[int, object] = {}
         #: By the optimizer's id.
         self.loss_names: dict[int, _LossName] = {}
 
@@ -87,18 +87,34 @@ def _read(step: steps.Step, value: Any) -> list[Part]:
 # The loss
 
 
-def note_scaling(scaler: object) -> None:
-    _thread.scaler = scaler
+def note_scaling(scaler: object, scaled: object) -> None:
+    for each in scaled if isinstance(scaled, list | tuple) else [scaled]:
+        if (node := getattr(each, "grad_fn", None)) is not None:
+            _thread.scalers = dict(
+                [*_thread.scalers.items(), (torch_names.node_number(node), scaler)][-_MAX_SCALED:]
+            )
 
 
-def note_backward(step: steps.Step, roots: list[Tensor], gradients: object) -> None:
-    """A backward pass that is given gradients, as a pipeline's earlier stages are, starts from no loss."""
+def _factor(root: Tensor) -> object:
+    """That of the scaler whose output the root was made from, a few operations ago."""
+    nodes: list[Any] = [root.grad_fn] if _thread.scalers and root.grad_fn is not None else []
+    for node in itertools.islice(nodes, _MAX_SCALED):
+        if (scaler := _thread.scalers.get(torch_names.node_number(node))) is not None:
+            return torch_names.loss_scale(scaler)
+        nodes += (each for each, _ in node.next_functions if each is not None)
+    return 1
+
+
+def note_backward(step: steps.Step, roots: list[Tensor], gradients: object, inputs: object) -> None:
+    """One that is given gradients, as a pipeline's earlier stages are, starts from no loss."""
+    asked = [inputs] if values.is_tensor(inputs) else inputs if isinstance(inputs, list | tuple) else ()
+    if asked and not any(isinstance(each, sys.modules["torch"].nn.Parameter) for each in asked):
+        return  # it trains nothing, as in an adversarial attack
     _count_tokens(step, _reached(roots) if _thread.calls[1:] else _thread.calls)
     given = gradients if isinstance(gradients, list | tuple) else [gradients]
     if len(roots) != 1 or any(each is not None for each in given):
         return
-    factors = _read(step, 1 if _thread.scaler is None else torch_names.loss_scale(_thread.scaler))
-    for loss, factor in zip(_read(step, roots[0]), factors, strict=False):
+    for loss, factor in zip(_read(step, roots[0]), _read(step, _factor(roots[0])), strict=False):
         step.recorded.losses.append(Part(loss.value, 1, factor.value, (calling_line(), thread.model)))
 
 
@@ -118,7 +134,7 @@ def note_update(step: steps.Step, optimizer: Optimizer) -> None:
     if losses:
         recorded.last_loss = _loss_name(optimizer, set(found))
         found.setdefault(recorded.last_loss, []).extend(losses)
-    _thread.calls, _thread.scaler = [], None
+    _thread.calls = []
 
 
 def note_scaled_update(step: steps.Step, scaler: object) -> None:

@@ -21,7 +21,7 @@ _CLASSES = {"torch": "GradScaler", "torch.distributed.fsdp.sharded_grad_scaler":
 def _scale(original: Function, args: Args, kwargs: Kwargs) -> object:
     result = original(*args, **kwargs)
     if args[0].is_enabled():
-        scalars.note_scaling(args[0])
+        scalars.note_scaling(args[0], result)
     return result
 
 
