@@ -19,7 +19,14 @@ MODULE = "torch._dynamo.callback"
 _LATER_PHASES = {"LAZY_BACKWARD": "backward", "CUDAGRAPH_RECORDING": "CUDA graph"}
 _MAX_REMEMBERED = 4096
 _NAMED_KEY = r"\b(?:L|G|kwargs|_modules|_parameters|_buffers|__dict__)\['\w+'\]"
-_WITHOUT_TEXT = re.compile(rf"""(?:tensor '(?:{_NAMED_KEY}|[^'"\n])*'(?= )|{_NAMED_KEY}|[^'"])*""")
+_WITHOUT_TEXT = re.compile(
+    rf"""(?:tensor '(?:{_NAMED_KEY}|[^'"\n])*'(?= )|{_NAMED_KEY}|<class '[\w.]+'>|[^'"\n])*"""
+)
+_GUARD = re.compile(r"([\d/]+: )?(.*?)(?:\s+#.*?( \S+:\d+ in \S+).*|\s+#.*)?")
+_OF_A_SHAPE = re.compile(r"^(?:tensor '|len\()|\.(?:size|stride|storage_offset|dim|ndimension)\(\)")
+#: A short subscript is a position, and a long one may be a key.
+_KEY = re.compile(r"(?<=\[)-?\d{3,}(?=\])")
+_NUMBER = re.compile(r"(?<![\w.'])(?!(?<=[\w\])]\[)\d+\])-?\d[\w.]*(?:[+-]\d+)?")
 
 
 class Compile(NamedTuple):
@@ -76,14 +83,24 @@ def _describe(trigger: object = None, compile_id: object = None) -> Compile:
             if len(_functions) >= _MAX_REMEMBERED:
                 _functions.clear()
             _functions[str(compile_id)] = function
-            return Compile(function, reason and _without_text(str(reason)))
+            return Compile(function, reason and _without_values(str(reason)))
     return Compile()
 
 
-def _without_text(guard: str) -> str:
-    """Cut at the first quote that is not part of a variable's name: a guard shows a string argument's value."""
-    named = _WITHOUT_TEXT.match(guard)
-    return guard if named is None or named.end() == len(guard) else f"{named[0]}…"
+def _without_values(reason: str) -> str:
+    """A guard shows an argument's value. Only sizes, strides, lengths and types stay, and the guard's line.
+
+    It is cut at the first quote that is not part of a name, since nothing says where a text ends.
+    """
+    named = _WITHOUT_TEXT.match(reason)
+    if named is None or (parts := _GUARD.fullmatch(named[0])) is None:
+        return "…"
+    compile_id, guard, line = parts.groups("")
+    is_cut = parts.end(2) == named.end() and reason[named.end() :].startswith(("'", '"'))
+    guard = _KEY.sub("…", guard)
+    if not _OF_A_SHAPE.search(guard):
+        guard = _NUMBER.sub("…", guard)
+    return f"{compile_id}{guard}{'…' * is_cut}{line and f', at{line}'}"
 
 
 def _name(code: CodeType) -> str:

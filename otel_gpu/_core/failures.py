@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Sequence
 from types import TracebackType
 from typing import NamedTuple
 
 from opentelemetry.trace import Span, Status, StatusCode
 
+from otel_gpu._config.secrets import public_text
 from otel_gpu._model import names, values
 from otel_gpu._util.interrupts import reraise_interrupt
 
@@ -28,12 +30,19 @@ def is_failure(error: BaseException) -> bool:
         return error.code not in (None, 0)
     if isinstance(error, StopIteration | StopAsyncIteration):
         return False
-    return isinstance(error, Exception | KeyboardInterrupt)
+    return isinstance(error, Exception | KeyboardInterrupt) or any(map(is_failure, _members(error)))
 
 
 def is_cancellation(error: BaseException) -> bool:
-    """Of an asyncio or a Trio task."""
-    return not isinstance(error, Exception) and type(error).__name__ in ("CancelledError", "Cancelled")
+    """Of an asyncio or a Trio task, of a group of them, or of a greenlet."""
+    return not isinstance(error, Exception) and (
+        type(error).__name__ in ("CancelledError", "Cancelled", "GreenletExit", "Timeout")
+        or any(map(is_cancellation, _members(error)))
+    )
+
+
+def _members(error: BaseException) -> Sequence[BaseException]:
+    return getattr(error, "exceptions", ()) if "ExceptionGroup" in type(error).__name__ else ()
 
 
 class _Stack(NamedTuple):
@@ -72,13 +81,13 @@ class Failure(NamedTuple):
     def event(self) -> dict[str, str]:
         return {
             names.EXCEPTION_TYPE: self.type,
-            names.EXCEPTION_MESSAGE: self.message,
-            names.EXCEPTION_STACKTRACE: values.text(self.text(), _MAX_TEXT_BYTES),
+            names.EXCEPTION_MESSAGE: public_text(self.message),
+            names.EXCEPTION_STACKTRACE: values.text(public_text(self.text()), _MAX_TEXT_BYTES),
         }
 
     def mark(self, span: Span, time_ns: int) -> None:
         span.add_event("exception", self.event(), time_ns)
-        description = f"{self.type.rpartition('.')[2]}: {self.message}"
+        description = f"{self.type.rpartition('.')[2]}: {public_text(self.message)}"
         span.set_status(Status(StatusCode.ERROR, values.text(description, MAX_STATUS_BYTES)))
 
 
@@ -87,8 +96,7 @@ def describe(error: BaseException, inner: Failure | None = None) -> Failure:
     related: list[tuple[Failure, str]] = []
     seen, latest = {id(error)}, error
     while len(related) < _MAX_RELATED:
-        members = getattr(latest, "exceptions", ()) if "ExceptionGroup" in type(latest).__name__ else ()
-        related += [(_alone(each, None), _MEMBER) for each in members[: _MAX_RELATED - len(related)]]
+        related += [(_alone(each, None), _MEMBER) for each in _members(latest)[: _MAX_RELATED - len(related)]]
         earlier = latest.__cause__ or (None if latest.__suppress_context__ else latest.__context__)
         if earlier is None or id(earlier) in seen:
             break

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._compat import event_loops
+from otel_gpu._config.secrets import public_text
 from otel_gpu._core import past, ranks, resolver
 from otel_gpu._core.device import DeviceUsage
 from otel_gpu._core.handle import Handle
@@ -100,7 +101,7 @@ def export(
         # An unsampled span is never exported, so its stall gets a trace of its own.
         parent = span.handle if span.recording else None
     if stack:
-        attributes = attributes | {names.STACKTRACE: values.text(stack)}
+        attributes = attributes | {names.STACKTRACE: values.text(public_text(stack))}
     role = names.STALL_ROLE if name == names.STALL_SPAN else names.STOPPED_ROLE
     past.export(past.describe(name, role, since_ns, monotonic_ns()), parent, attributes, always=True)
 

@@ -6,13 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from otel_gpu._config.secrets import public_url
+from otel_gpu._config.secrets import public_text, public_url
 
 #: Attributes that hold nothing else, such as `url.query` and `http.query_string`. A database's query is not meant.
 _QUERY_KEY = re.compile(r"(url|uri|http|request)[._](.*[._])?(query|fragment)|query_?string", re.IGNORECASE)
 _URL_KEY = re.compile(r"(^|[._])(url|uri|target|path|referr?er|location)($|[._])", re.IGNORECASE)
-#: A decoded query has spaces, so in other text it is taken to last until the line's end.
-_URL_IN_TEXT = re.compile(r"(?<![\w/])(?:\w+:/)?/[^\s?]*(?:\?.*)?")
 
 
 def remove(value: Any, key: str = "") -> Any:
@@ -23,6 +21,4 @@ def remove(value: Any, key: str = "") -> Any:
         return tuple(remove(each, key) for each in value)
     if not isinstance(value, str) or ("?" not in value and "://" not in value):
         return value
-    if _URL_KEY.search(key):
-        return public_url(value)
-    return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), value)
+    return public_url(value) if _URL_KEY.search(key) else public_text(value)

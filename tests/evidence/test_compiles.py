@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import otel_gpu
+from otel_gpu._compat.compiles import _without_values
 from otel_gpu.testing import capture
 from tests.support import captured
 
@@ -48,6 +49,23 @@ def test_a_recompiles_reason_holds_no_text_of_an_argument(given):
         for text in ("my secret", "it's another secret"):
             compiled(torch.ones(1), given(text))
     assert "prompt" in compiles(spans)[1][REASON] and "secret" not in compiles(spans)[1][REASON]
+
+
+@pytest.mark.parametrize(
+    ("guard", "left"),
+    [
+        ("0/0: ids[0] == 15496    # f(ids, 'a')\nUser stack trace:\n  File 1", "0/0: ids[0] == …"),
+        ("0/1: rate == -1.5e-05  # x * rate  # a/b.py:12 in f", "0/1: rate == …, at a/b.py:12 in f"),
+        ("1/0: not ___dict_contains(4111, cards)", "1/0: not ___dict_contains(…, cards)"),
+        ("1/0: ids == [40]", "1/0: ids == […]"),
+        ("1/0: tensor 'by_card[4111]' rank mismatch. expected 2", "1/0: tensor 'by_card[…]' rank mismatch. expected 2"),
+        ("1/0: len(ids) == 300", None),
+        ("1/0: 2 <= x.size()[0] <= 512", None),
+        ("1/0: self._modules['12'].training == True", None),
+    ],
+)  # fmt: skip
+def test_a_guard_keeps_its_sizes_and_loses_its_numbers(guard, left):
+    assert _without_values(guard) == (left or guard)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch does not announce that compile")

@@ -31,6 +31,21 @@ def test_under_run_no_exporter_gets_a_query(programs, receiver):
     assert kept == {"url.full": "https://host/predict", "url.path": "/predict"}
 
 
+@pytest.mark.parametrize("end", ["fetch()", "sys.exit('no https://me:hunter2@host/a?key=hunter2')"])
+def test_no_failure_of_ours_holds_a_urls_secrets(programs, end):
+    code = f"""
+        @otel_gpu.span(device="cpu")
+        def fetch():
+            raise OSError("no https://me:hunter2@host/a?key=hunter2")
+
+        otel_gpu.configure()
+        {end}
+    """
+    programs.run(code, status=1, OTEL_GPU_TRACE_DIR=programs.folder)
+    written = "".join(file.read_text() for file in programs.folder.glob("*.jsonl"))
+    assert "no https://host/a" in written and "hunter2" not in written
+
+
 def test_after_configure_another_librarys_spans_go_as_they_are(programs):
     (span,) = programs.run(FRAMEWORK.format(setup="otel_gpu.configure()")).spans
     assert span["attributes"]["url.query"] == "key=hunter2"
@@ -45,6 +60,8 @@ def test_after_configure_another_librarys_spans_go_as_they_are(programs):
         ("http.query_string", "a=b", None),
         ("exception.message", "404 for 'http://h/a?b=c d'\nTry again", "404 for 'http://h/a\nTry again"),
         ("db.query.text", "SELECT a/b FROM t WHERE c = ?", "SELECT a/b FROM t WHERE c = ?"),
+        ("message", "url: /a?b=c (Caused by Timeout)", "url: /a (Caused by Timeout)"),
+        ("message", "Is it in /tmp? See https://h/a#b", "Is it in /tmp? See https://h/a#b"),
         ("question", "this and/or that?", "this and/or that?"),
     ],
 )
@@ -60,6 +77,7 @@ def test_a_query_goes_and_other_text_stays(key, value, left):
         ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "ftp://me:hunter2/@?@host", "ftp://host"),
         ("OTEL_EXPORTER_ZIPKIN_ENDPOINT", "http://[::1]:9411/?to=hunter2@b", "http://[::1]:9411/"),
         ("OTEL_TRACES_SAMPLER_ARG", "endpoint=http://hunter2@host,rate=1", "endpoint=http://host,rate=1"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "team=a,api_key=hunter2,tokenizer=b", "team=a,tokenizer=b"),
         ("OTEL_EXPORTER_JAEGER_PASSWORD", "hunter2", None),
         ("OTEL_VENDOR_API_KEY", "hunter2", None),
         ("OTEL_EXPORTER_OTLP_LOGS_HEADERS", "key=hunter2", None),

@@ -17,6 +17,7 @@ from typing import Any
 from opentelemetry import trace
 
 from otel_gpu._compat import event_loops
+from otel_gpu._config.secrets import public_text
 from otel_gpu._core import past, resolver
 from otel_gpu._model import names, values
 from otel_gpu._util import frames
@@ -109,5 +110,8 @@ def _report(wait: _Wait, end_ns: int) -> None:
     function, stack, parent = wait.seen[functions.index(max(functions, key=functions.count))]
     block = past.describe(names.BLOCKED_LOOP_SPAN, names.BLOCKED_ROLE, wait.start_ns, end_ns)
     past.export(
-        block._replace(function=function), parent, {names.STACKTRACE: values.text(stack)}, counted=True
+        block._replace(function=function),
+        parent,
+        {names.STACKTRACE: values.text(public_text(stack))},
+        counted=True,
     )

@@ -11,6 +11,7 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._config import settings
+from otel_gpu._config.secrets import public_text
 from otel_gpu._core import failures, outputs, past, ranks, tracers, watchdog
 from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation, intercept, requested
 from otel_gpu._instrumentation.runtime.exits import Cause, Exits, of_sigterm
@@ -173,7 +174,7 @@ class Life(Instrumentation, outputs.Output):
             * (self._spans == self._place[1]),
             names.PROCESS_STEPS: self._steps,
             names.PROCESS_LAST_STEP: self._last_step,
-            names.STACKTRACE: values.text(stack),
+            names.STACKTRACE: values.text(public_text(stack)),
             names.ENDED_BY: cause and cause.by,
             names.EXIT_STATUS: cause and cause.status,
             names.ERROR_TYPE: cause and cause.failure and cause.failure.type,
