@@ -11,7 +11,6 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span
 
-from otel_gpu._compat import event_loops
 from otel_gpu._compat.dynamo import in_compiled_region
 from otel_gpu._config import state
 from otel_gpu._core import (
@@ -26,7 +25,7 @@ from otel_gpu._core import (
     tracers,
     watchdog,
 )
-from otel_gpu._core.context import ENTRY, JOINED, SPAN, Entry
+from otel_gpu._core.context import ENTRY, SPAN, Entry
 from otel_gpu._core.device import DeviceUsage
 from otel_gpu._core.handle import Handle
 from otel_gpu._core.policy import Policy
@@ -166,6 +165,8 @@ class ActiveSpan:
         self.function = function
         self.entry: Entry[ActiveSpan] | None = None
         self.in_generator = False
+        #: It is the program's first span on a task or a thread that a request has started.
+        self.is_worker = False
         #: The application's provider gets nothing of it, and it is never OpenTelemetry's current span.
         self.hidden = False
         #: For a `with` block: gives None once the program has let go of it, and so can't leave it any more.
@@ -219,8 +220,6 @@ class ActiveSpan:
             _end_abandoned()  # before the resolver gets to it
             outer = context.read()
         within = outer if spec.context is None else spec.context
-        if JOINED in within:
-            within = within[JOINED](self, within)  # type: ignore[operator]
         above: Span = within.get(SPAN, INVALID_SPAN)  # type: ignore[assignment]
         top = within.get(ENTRY)
         if type(top) is Entry and top.shown is above:
@@ -229,11 +228,14 @@ class ActiveSpan:
             parent = _nearest_open(above.owner)
         else:
             parent = innermost(within) if within else None
-        left = None
-        if above is not INVALID_SPAN and spec.context is None and (parent is None or event_loops.running()):
-            is_left = requests.is_left(above, self.name)
-            if is_left and parent is None:
-                left, within = above, trace.set_span_in_context(INVALID_SPAN, within)
+        self.runner: int = requests.runner()
+        request = left = None
+        if above is not INVALID_SPAN and spec.context is None:
+            if parent is not None and parent.runner == self.runner and not parent.is_worker:
+                request = parent.request
+            elif (request := requests.of(within)) is not None and self._leaves(request, above, parent, top):
+                left, request, parent = request, None, None
+                within = trace.set_span_in_context(INVALID_SPAN, within)
         if above is INVALID_SPAN and tracers.inherited_parent is not None and spec.context is None:
             within = trace.set_span_in_context(tracers.inherited_parent, within)
         if self.hidden and (hidden_parent := _nearest_hidden(parent)) is not None:
@@ -258,6 +260,7 @@ class ActiveSpan:
         if tracer is None or self.muted:  # what hangs under it must hang under a span that will be exported
             shown = trace.get_current_span(within).get_span_context()
         self.handle = Handle(span, shown, self, spec.attribute_bytes)
+        self.request: Span = self.handle if request is None else request
         current = trace.get_current_span(outer) if self.hidden else self.handle
         entry = self.entry = Entry(self, current, self.in_generator)
         _open[self] = None
@@ -271,6 +274,18 @@ class ActiveSpan:
                 self.observations += (observation,)
         if self.measured and not spec.host_only:
             self.gpu.open_segment(spec, now)
+
+    def _leaves(self, request: Span, above: Span, parent: ActiveSpan | None, top: object) -> bool:
+        """Whether it is a job of a loop that has outlived the request."""
+        in_worker = parent is not None and parent.is_worker
+        self.observations += (jobs := requests.jobs_under(above),)
+        # Any span above that is still open, other than the worker's own, is part of the request.
+        holder = _nearest_open(parent.parent) if parent is not None and in_worker else parent
+        if jobs.leaves(request if holder is None else holder.handle, self.name, self.runner, in_worker):
+            return True
+        is_first_here = type(top) is not Entry or top.span.runner != self.runner
+        self.is_worker = is_first_here and self.role is None
+        return False
 
     def discard(self) -> None:
         """It will end as usual, but go to no output."""

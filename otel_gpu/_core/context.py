@@ -17,8 +17,6 @@ T = TypeVar("T")
 #: The context's keys for the innermost of our entries, and for any library's current span.
 ENTRY = create_key("otel_gpu.entry")
 SPAN = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
-#: Set in a thread that joined its starter's trace: from a span and its context, it gives the context to start in.
-JOINED = create_key("otel_gpu.joined")
 
 
 def read() -> Context:

@@ -191,6 +191,7 @@ def _generator(function: Function, spec: Spec, name: str, code: str) -> Function
                     box.append((yield box.pop()))
                     advance = inner.send
                 except BaseException as error:  # GeneratorExit too: the inner generator answers as it would
+                    turns.thrown(error)
                     advance, box = inner.throw, [error]
                 turns.resume()
         except StopIteration as stop:
@@ -220,6 +221,7 @@ def _async_generator(function: Function, spec: Spec, name: str, code: str) -> Fu
                 try:
                     box.append(inner.asend((yield box.pop())))
                 except BaseException as error:
+                    turns.thrown(error)
                     box = [inner.athrow(error)]
                 turns.resume()
         except StopAsyncIteration:

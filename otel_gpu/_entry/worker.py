@@ -18,13 +18,14 @@ from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_gpu._config import secrets, settings, state
-from otel_gpu._core import components, lifecycle, losses, tracers
+from otel_gpu._core import components, lifecycle, losses, requests, tracers
+from otel_gpu._core.context import read as read_context
 from otel_gpu._core.span import span
 from otel_gpu._core.wrappers import named
 from otel_gpu._entry.configure import configure
 from otel_gpu._export.setup import export
 from otel_gpu._instrumentation.runtime.life import life
-from otel_gpu._instrumentation.runtime.threads import Request, is_traced
+from otel_gpu._instrumentation.runtime.threads import in_trace, is_traced
 from otel_gpu._model import names
 from otel_gpu._util.log import own_failure
 
@@ -65,9 +66,9 @@ def _take_snapshot() -> _Snapshot:
 class Caller:
     """The trace and the settings, taken when `worker` is called, and again when the function is sent."""
 
-    def __init__(self, snapshot: _Snapshot, request: Request | None = None) -> None:
+    def __init__(self, snapshot: _Snapshot, within: context.Context | None = None) -> None:
         self._snapshot = snapshot
-        self._request, self._thread, self._has_run = request, threading.get_ident(), False
+        self._within, self._thread, self._has_run = within, threading.get_ident(), False
 
     def _is_this_process(self) -> bool:
         return self._snapshot.origin == (socket.gethostname(), os.getpid())
@@ -84,17 +85,15 @@ class Caller:
     @contextlib.contextmanager
     def _on_any_thread(self) -> Iterator[None]:
         """A pool's thread joins the trace for this call. A wrapper that is kept must not tie later jobs to it."""
-        request, has_run, self._has_run = self._request, self._has_run, True
-        if (
-            request is None
-            or threading.get_ident() == self._thread
-            or (has_run and request.is_over())
-            or Request.current() is not None
-        ):
+        within, has_run, self._has_run = self._within, self._has_run, True
+        if within is None or threading.get_ident() == self._thread or in_trace(read_context()):
             yield
             return
-        within = request.context
-        if not (above := trace.get_current_span(within)).is_recording():
+        above = trace.get_current_span(within)
+        if has_run and not (requests.is_open(above) or requests.is_open(requests.of(within) or above)):
+            yield
+            return
+        if not above.is_recording():
             # An object of its own, or the pool's thread would pass for a loop that has outlived the request.
             within = trace.set_span_in_context(trace.NonRecordingSpan(above.get_span_context()), within)
         token = context.attach(within)
@@ -212,4 +211,5 @@ def worker(fn: F) -> F:
         raise TypeError(f"worker takes a function, not {fn!r}")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError("worker can't wrap a generator: wrap the function that consumes it")
-    return cast(F, _Worker(fn, Caller(_take_snapshot(), Request.current())))
+    within = read_context()
+    return cast(F, _Worker(fn, Caller(_take_snapshot(), within if in_trace(within) else None)))

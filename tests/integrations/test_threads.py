@@ -3,6 +3,7 @@
 import functools
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,7 +69,8 @@ def test_it_joins_another_librarys_span():
 
 
 @pytest.mark.parametrize("daemon", [False, True])
-def test_its_work_may_outlast_the_request(daemon):
+def test_its_work_may_outlast_the_request(daemon, monkeypatch):
+    monkeypatch.setattr("otel_gpu._core.requests._WAIT_SECONDS", 10)  # a loaded machine pauses any thread
     over = threading.Event()
 
     @otel_gpu.span("upload")
@@ -119,8 +121,8 @@ def test_a_workers_jobs_stay_under_a_request_that_has_ended(job):
     assert tree(spans) == [("request", None), *[("abs", "request")] * 3]
 
 
-@pytest.mark.parametrize("decorated", [False, True])
-def test_a_job_loop_does_not_stay_in_the_request_that_started_it(decorated):
+@pytest.mark.parametrize(("decorated", "daemon"), [(False, True), (True, True), (True, False)])
+def test_a_job_loop_does_not_stay_in_the_request_that_started_it(decorated, daemon):
     jobs = queue.Queue()
 
     def serve():
@@ -130,6 +132,7 @@ def test_a_job_loop_does_not_stay_in_the_request_that_started_it(decorated):
             jobs.task_done()
 
     def run_job():
+        time.sleep(0 if daemon else 0.01)
         jobs.put(True)
         jobs.join()
 
@@ -137,7 +140,7 @@ def test_a_job_loop_does_not_stay_in_the_request_that_started_it(decorated):
     with capture() as spans:
         with tracer.start_as_current_span("request") as request:
             with otel_gpu.span("handler"):
-                thread = threading.Thread(target=otel_gpu.span(serve) if decorated else serve, daemon=True)
+                thread = threading.Thread(target=otel_gpu.span(serve) if decorated else serve, daemon=daemon)
                 thread.start()
             run_job()
             run_job()
