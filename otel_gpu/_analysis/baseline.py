@@ -125,7 +125,8 @@ def compare(baseline: Figures, current: Figures, limit: float | None) -> Compari
         advice = (
             f"Look at what has changed in {span}. The comparison lists {counted(len(worse), 'worse figure')}."
         )
-        trace_id = now.get(span, now.get(first.span, current.rows[0])).slowest_trace_id or ""
+        row = now.get(span, now.get(first.span, current.rows[0]))
+        trace_id = row.failed_trace_id if first.metric == "error_rate" else row.slowest_trace_id or ""
         finding = Finding("regression", summary, advice, trace_id, ranks, span, None, share)
     added, removed = sorted(now.keys() - before), sorted(before.keys() - now)
     return Comparison(limit, changes, added, removed, overlapped or None, finding)

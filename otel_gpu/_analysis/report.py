@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -224,12 +225,12 @@ class Reading:
     """One pass over the spans."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self.run, self._analyses, self.others = Run(), [make() for make in ANALYSES], 0
+        self.run, self._analyses, others = Run(), [make() for make in ANALYSES], Counter[Process]()
         feed = _feeder(self.run, self._analyses)
         with contextlib.closing(Spool()) as requests:
             for span in spans:
                 if not span.ours:
-                    self.others += 1
+                    others[span.process] += 1
                     if span.is_server:
                         requests.add(span)
                 elif span.role in _STATUS_ROLES:
@@ -238,9 +239,10 @@ class Reading:
                         analysis.add_status(span)
                 elif span.attributes.get(names.TIMELINE) is not True:
                     feed(span)
-            for span in _own_requests(self.run, requests) if self.others else ():
-                self.others -= 1
+            for span in _own_requests(self.run, requests) if others else ():
+                del others[span.process]  # its framework's other spans are no other program's either
                 feed(span)
+        self.others = others.total()
 
     def across(self, runs: Sequence[Sequence[Attempt]]) -> list[Finding]:
         """Compares the first run with those of its service shortly before it, on other hosts or with other versions."""

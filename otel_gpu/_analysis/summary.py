@@ -51,6 +51,7 @@ class Row:
     growth_bytes_per_call: float | None
     ranks: list[RankRow]
     slowest_trace_id: str | None
+    failed_trace_id: str = field(repr=False)
     busy: float | None  # the share of its GPU time in which the stream had work
     span_name: str | None  # if `name` has the module's class, or `evaluation`, added to it
     cancelled: int | None
@@ -76,6 +77,7 @@ class _Calls:
 
     count: int = 0
     errors: int = 0
+    failed_trace_id: str = ""
     unfinished: int = 0
     cancelled: int = 0
     host: array[float] = field(default_factory=lambda: array("d"))
@@ -123,7 +125,8 @@ class Summary:
         """A figure is negative if it is unknown."""
         calls = self._calls[key][device[1]]
         calls.count += 1
-        calls.errors += failed
+        if failed:
+            calls.errors, calls.failed_trace_id = calls.errors + 1, max(calls.failed_trace_id, trace_id)
         usage = calls.overlapped if overlapped else calls.alone
         usage.count += peak >= 0 or gpu_ms >= 0
         if peak > usage.peak:
@@ -198,6 +201,7 @@ class Summary:
                 for rank in sorted(rank for rank in by_rank if rank is not None)
             ],
             slowest_trace_id=max(calls.slowest for calls in everyone)[1] or None,
+            failed_trace_id=max(calls.failed_trace_id for calls in everyone),
             busy=round(1 - idle_ms / watched_ms, 4) if watched_ms else None,
             span_name=None if name == key[0] else key[0],
             cancelled=sum(calls.cancelled for calls in everyone) or None,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from otel_gpu._analysis import selection, trace
-from otel_gpu._analysis.model import Span, TraceError
+from otel_gpu._analysis.model import Process, Span, TraceError
 from otel_gpu._analysis.readers import sources
 from otel_gpu._analysis.renderers import perfetto, waterfall
 from otel_gpu._cli import CommandError, common
@@ -71,18 +71,21 @@ def with_id(query: sources.Query, prefix: str) -> list[Span]:
 
 
 def _best(query: sources.Query, criteria: selection.Criteria) -> tuple[Span, list[Span]]:
-    ours: Counter[bool] = Counter()
+    theirs, traced, serving = Counter[Process](), set[Process](), set[Process]()
 
     def tallied() -> Iterator[Span]:
         for span in sources.read(query, common.warn):
-            ours[span.ours] += 1
+            theirs[span.process] += not span.ours
+            if span.ours or span.is_server:
+                (traced if span.ours else serving).add(span.process)
             yield span
 
     try:
         chosen, spans = selection.choose(tallied(), criteria)
     except selection.NoMatch as error:
         raise TraceError(f"{query}: {error}") from None
-    if others := ours[False] - sum(not span.ours for span in spans):
+    theirs.subtract(span.process for span in spans if not span.ours)
+    if others := sum(theirs[process] for process in theirs.keys() - (traced & serving)):
         common.warn(f"{query}: skipped {counted(others, 'span')} of other programs")
     return chosen, spans
 

@@ -65,9 +65,12 @@ def test_two_draws_of_one_wide_distribution_pass(gate):
 )
 def test_the_rate_of_errors_is_compared(gate, before, after, fails):
     old, new = (
-        calls(lambda n: 20, 100 - count) + calls(lambda n: 20, count, **FAILED) for count in (before, after)
+        calls(lambda n: 20, 100 - count) + calls(lambda n: 19.9, count, **FAILED) for count in (before, after)
     )
-    assert gate(old, new)[1] == [("request", "error_rate")] * fails
+    result, failed = gate(old, new)
+    assert failed == [("request", "error_rate")] * fails
+    opened = {one["trace_id"] for one in result["findings"] if one["kind"] == "regression"}
+    assert opened <= {one["traceId"] for one in new[100 - after :]}
 
 
 def test_overlapped_and_cancelled_calls_are_kept_out(gate):

@@ -335,7 +335,7 @@ def test_the_services_own_request_spans_count_and_those_of_others_do_not(saved):
         ]
     )
     assert list(rows(path)) == ["POST /classify", "classify", "GET /health"]
-    assert "skipped 2 spans of other programs" in cli("report", path).err
+    assert all("skipped 1 span of other programs" in cli(command, path).err for command in ("report", "show"))
 
 
 def test_a_language_model_with_answers_of_any_length_is_explained_by_both_counts(saved):
