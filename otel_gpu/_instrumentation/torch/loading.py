@@ -40,10 +40,9 @@ _plain: weakref.WeakSet[object] = weakref.WeakSet()
 def _is_plain(loader: object) -> bool:
     """It has no workers, and its start runs none of the program's code."""
     given, data = vars(loader), sys.modules["torch"].utils.data
-    return (
-        not (given.get("num_workers") or isinstance(given.get("dataset"), data.IterableDataset))
-        and type(given.get("batch_sampler")) is data.BatchSampler
-    )
+    sampler = given.get("sampler") if given.get("batch_sampler") is None else given["batch_sampler"]
+    has_start = given.get("num_workers") or isinstance(given.get("dataset"), data.IterableDataset)
+    return not has_start and type(sampler) in (data.BatchSampler, data.SequentialSampler, data.RandomSampler)
 
 
 def _fetch(original: Function, args: Args, kwargs: Kwargs, *, gives_batch: bool) -> object:
