@@ -140,6 +140,24 @@ asyncio.run(main())
     assert 0.4e9 < block["end"] - block["start"] < 2e9
 
 
+def test_a_loop_that_is_blocked_in_short_pieces_is_seen(programs):
+    code = """
+def look_up(): time.sleep(0.05)
+
+async def main():
+    for _ in range(30):
+        with otel_gpu.span("request"):
+            asyncio.get_running_loop().call_soon(int)
+            look_up()
+            await asyncio.sleep(0.02)
+
+asyncio.run(main())
+"""
+    programs.run(START + code)
+    blocks = named(spans_in(programs.folder, records=True), "otel_gpu.blocked_loop")
+    assert 10 <= [block["attributes"]["code.function.name"] for block in blocks].count("look_up") <= 30
+
+
 def test_reading_a_threads_stack_keeps_none_of_its_variables_alive():
     class Tensor: ...
 

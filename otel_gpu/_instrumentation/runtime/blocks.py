@@ -1,6 +1,7 @@
 """A span for each time that an asyncio loop stands still while other work is due on it.
 
-The watchdog's thread asks the loop for a callback, and reads the loop's stack until that comes.
+The watchdog's thread asks the loop for a callback, and reads the loop's stack until that comes. A loop that
+has been late is looked at more often for a while, which shows the shorter blocks too.
 """
 
 from __future__ import annotations
@@ -8,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import itertools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from opentelemetry import trace
 
@@ -27,7 +29,17 @@ from otel_gpu._util.threads import get_ident
 
 INTERVAL_NS = 50_000_000
 _MIN_NS = 100_000_000  # asyncio's own limit for a slow callback
+_CLOSE_INTERVAL_NS, _MIN_SHORT_NS, _CLOSELY_FOR_NS = 10_000_000, 25_000_000, 1_000_000_000
 _cpu_ns = functools.partial(time.thread_time_ns)
+
+
+class _Sight(NamedTuple):
+    at_ns: int
+    #: The task, or the function outside a task.
+    turn: object
+    place: frames.Place
+    stack: list[frames.Place]
+    parent: trace.Span | None
 
 
 class _Wait:
@@ -38,8 +50,8 @@ class _Wait:
         self.asked_ns = monotonic_ns()
         #: How often each task, or each function outside a task, was seen to run.
         self.turns = Counter[object]()
-        #: Each time: the function, the stack and the span.
-        self.seen: list[tuple[str, str, trace.Span | None]] = []
+        self.seen: list[_Sight] = []
+        self.seen_closely: list[_Sight] = []
         self.others_wait = False
 
 
@@ -48,6 +60,10 @@ class Loop:
         self.get, self._thread, self._current_span = weakref.ref(loop), get_ident(), current_span
         self._wait: _Wait | None = None
         self._answered = _now()
+        self._closely_until_ns = 0
+
+    def interval_ns(self, now: int) -> int:
+        return _CLOSE_INTERVAL_NS if now < self._closely_until_ns else INTERVAL_NS
 
     def look(self, busy_at_ns: int | None) -> bool:
         """Says whether it still runs. `busy_at_ns` is when a span last opened, while the looks are frequent."""
@@ -62,38 +78,50 @@ class Loop:
             start_ns = since + INTERVAL_NS // 2 if was_late else (since + now) // 2
             wait = self._wait = _Wait(start_ns, was_late)
             if was_late:
-                self._see(loop, wait)
+                self._note(loop, wait)
             elif task := event_loops.task_of(loop):
                 wait.turns[id(task)] += 1
             with contextlib.suppress(RuntimeError):  # it has closed
                 loop.call_soon_threadsafe(self._answer, wait)
-        elif now - wait.asked_ns >= INTERVAL_NS / 2 * len(wait.seen) ** 1.5:  # ever more rarely
-            self._see(loop, wait)
+        waited_ns = monotonic_ns() - wait.asked_ns  # asking gives the GIL away, and such code may take it
+        if waited_ns >= INTERVAL_NS * max(0.8, len(wait.seen) ** 1.5 / 2):  # ever more rarely
+            wait.was_late |= not wait.seen and waited_ns >= _MIN_NS
+            self._note(loop, wait)
+        if now < self._closely_until_ns and (wait.turns or now > wait.asked_ns):
+            wait.seen_closely += self._see(loop, wait)
         return True
 
-    def _see(self, loop: Any, wait: _Wait) -> None:
+    def _note(self, loop: Any, wait: _Wait) -> None:
+        wait.seen += (seen := self._see(loop, wait))
+        wait.turns.update(each.turn for each in seen)
+
+    def _see(self, loop: Any, wait: _Wait) -> list[_Sight]:
         task, stack = event_loops.task_of(loop), frames.of_thread(self._thread)
         modules = {each.module for each in stack}
         # A notebook runs each cell on its loop.
         if stack and (task or "asyncio.events" in modules) and "ipykernel.kernelapp" not in modules:
-            function = frames.own(stack).code.co_name
-            parent = self._current_span(self._thread)
+            place, parent = frames.own(stack), self._current_span(self._thread)
             wait.others_wait = wait.others_wait or event_loops.has_work_due(loop, self)
-            wait.turns[id(task) if task else function] += 1
-            wait.seen.append((function, frames.as_text(stack), parent))
+            return [_Sight(monotonic_ns(), id(task) if task else place.code.co_name, place, stack, parent)]
+        return []
 
     def _answer(self, wait: _Wait) -> None:
         try:
             (_, cpu_before, collections_before), self._answered = self._answered, _now()
             now, cpu, collections = self._answered
-            if wait is self._wait and wait.seen and now - wait.start_ns >= _MIN_NS:
+            if now - wait.asked_ns >= _MIN_SHORT_NS / 2:
+                self._closely_until_ns = now + _CLOSELY_FOR_NS
+            blocks = list(_short_blocks(wait.seen_closely.copy(), now))
+            if wait.seen and now - wait.start_ns >= _MIN_NS:
                 kept_the_gil = (
                     wait.was_late and cpu - cpu_before >= _MIN_NS / 2 and collections == collections_before
                 )
                 # Many short turns are load, which is no block.
-                is_one_turn = kept_the_gil or max(wait.turns.copy().values()) > 1
-                if is_one_turn and (wait.others_wait or event_loops.has_input(self.get())):
-                    resolver.run(functools.partial(_report, wait, now))
+                if kept_the_gil or max(wait.turns.copy().values(), default=0) > 1:
+                    blocks = [(wait.seen, wait.start_ns, now)]
+            if blocks and wait is self._wait and (wait.others_wait or event_loops.has_input(self.get())):
+                for block in blocks:
+                    resolver.run(functools.partial(_report, *block))
         except Exception:
             own_failure()
         finally:
@@ -105,13 +133,18 @@ def _now() -> tuple[int, int, int]:
     return monotonic_ns(), _cpu_ns(), gc.get_stats()[-1]["collections"]
 
 
-def _report(wait: _Wait, end_ns: int) -> None:
-    functions = [function for function, _, _ in wait.seen]
-    function, stack, parent = wait.seen[functions.index(max(functions, key=functions.count))]
-    block = past.describe(names.BLOCKED_LOOP_SPAN, names.BLOCKED_ROLE, wait.start_ns, end_ns)
-    past.export(
-        block._replace(function=function),
-        parent,
-        {names.STACKTRACE: values.text(public_text(stack))},
-        counted=True,
-    )
+def _short_blocks(seen: list[_Sight], answered_ns: int) -> Iterator[tuple[list[_Sight], int, int]]:
+    """Each is one turn in one function of the program's own, with its start and its end."""
+    for (_, code), group in itertools.groupby(seen, lambda each: (each.turn, each.place.code)):
+        same, half = list(group), _CLOSE_INTERVAL_NS // 2
+        start_ns, end_ns = same[0].at_ns - half, min(same[-1].at_ns + half, answered_ns)
+        if end_ns - start_ns >= _MIN_SHORT_NS and not frames.is_library(code.co_filename):
+            yield same, start_ns, end_ns
+
+
+def _report(seen: list[_Sight], start_ns: int, end_ns: int) -> None:
+    functions = [each.place.code.co_name for each in seen]
+    sight = seen[functions.index(function := max(functions, key=functions.count))]
+    block = past.describe(names.BLOCKED_LOOP_SPAN, names.BLOCKED_ROLE, start_ns, end_ns)
+    stack = values.text(public_text(frames.as_text(sight.stack)))
+    past.export(block._replace(function=function), sight.parent, {names.STACKTRACE: stack}, counted=True)

@@ -106,7 +106,7 @@ class Stacks(Instrumentation):
             if self.gaps or active.open_spans():
                 self._sample((now - self._sampled_ns) // 1000)
             self._schedule(now)
-        pause_ns = min(self._due_ns - now, blocks.INTERVAL_NS) if self.loops else self._due_ns - now
+        pause_ns = min([self._due_ns - now, *(loop.interval_ns(now) for loop in list(self.loops.values()))])
         return None if self._is_quiet else pause_ns / 1e9
 
     def _running(self) -> dict[int, _Sampled]:
