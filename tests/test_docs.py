@@ -56,7 +56,7 @@ def test_the_readmes_example_gives_what_its_picture_shows(programs):
 
 def test_the_reference_has_every_setting_and_no_other():
     declared = {variable.name for variable in settings.VARIABLES} | set(standard.VARIABLES)
-    documented = {word for word in quoted("settings.md") if re.fullmatch(r"(OTEL_|TRACE)[A-Z_]+", word)}
+    documented = {word for word in quoted("api.md") if re.fullmatch(r"(OTEL_|TRACE)[A-Z_]+", word)}
     per_signal = {name for name in declared if re.search("OTLP_(TRACES|METRICS)_", name)}
     assert documented - per_signal == declared - per_signal
 

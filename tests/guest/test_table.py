@@ -139,7 +139,7 @@ def test_a_name_that_is_no_instrumentation_gets_one_warning(programs):
 
 def test_the_doctor_and_the_manual_list_them_all(programs):
     out = programs.command("doctor", OTEL_GPU_DISABLE="gc").out
-    page = (ROOT / "docs/instrumentations.md").read_text()
+    page = (ROOT / "docs/production.md").read_text()
     for each in TABLE:
         assert re.search(
             rf"^  {each.name} +{'off, by OTEL_GPU_DISABLE' if each.name == 'gc' else '[cir]'}", out, re.M

@@ -7,7 +7,7 @@ from otel_gpu import span
 from otel_gpu.testing import capture
 from tests.support.captured import but_compiles, tree
 
-NEW_DYNAMO = torch.__version__ >= "2.14"  # docs/limits.md says what older ones lack
+NEW_DYNAMO = torch.__version__ >= "2.14"  # docs/reference.md says what older ones lack
 
 
 @pytest.fixture(autouse=True)
