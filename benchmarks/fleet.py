@@ -108,7 +108,8 @@ def main():
         )
         return
     detailed = random.Random(options.seed).sample(range(options.ranks), options.detailed or options.ranks)
-    job = Job(SERVICE, options.ranks, straggler=detailed[0], detailed=set(detailed), seed=options.seed)
+    straggler = random.Random(options.seed + 1).randrange(options.ranks)
+    job = Job(SERVICE, options.ranks, straggler=straggler, detailed=set(detailed), seed=options.seed)
     requests, expected = encode(job, options.steps, options.agents)
     per_step = sum(map(len, expected.values())) // options.steps
     size = sum(len(body) for bodies in requests.values() for body in bodies) / options.steps

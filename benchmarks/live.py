@@ -29,7 +29,7 @@ STACK = '  File "/work/train.py", line 88, in main\n    loss.backward()\n'
 
 
 class Job:
-    """From step `onset` on, the last of the `detailed` ranks holds the others up. The others export only steps."""
+    """From step `onset` on, the last rank holds the others up. All but the first `detailed` export only steps."""
 
     def __init__(self, ranks, detailed, onset, began):
         self.ranks, self.detailed, self.onset = ranks, detailed, onset
@@ -63,8 +63,12 @@ class Job:
         for rank in range(self.ranks):
             spans = [step := span("step", start, length, trace=trace, gpu=length, peak=2**35, rank=rank)]
             step["attributes"] += shared
+            work = self._random.gauss(900, 5) + slow * (rank == self.ranks - 1)
+            if self.detailed < self.ranks:
+                parts = {"dataloader": 10.0, "forward": work - 510, "backward": 500.0, "optimizer.step": 49.0}
+                outline = {"training.work.spans": list(parts), "training.work.ms": list(parts.values())}
+                step["attributes"] += attributes(outline | {"training.waited_ms": reduced - work})
             if rank < self.detailed:
-                work = self._random.gauss(900, 5) + slow * (rank == self.detailed - 1)
                 ends = {"dataloader": 10, "forward": work - 500, "backward": work, "gradient_wait": reduced}
                 at = 0
                 for name, end in (ends | {"optimizer.step": length}).items():
@@ -145,7 +149,7 @@ def measure(ranks, detailed, steps, through_jaeger):
         f"{ranks:,} ranks, {detailed} in detail; CPU-s of the last looks:", *(f"{s:.1f}" for s in looks[-5:])
     )
     print(f"{sum(looks) / (now - began):.0%} of a core, peak {peak / 1e6:,.0f} MB")
-    if [(one.kind, one.ranks) for one in watcher.findings.values()] != [("straggler", [detailed - 1])]:
+    if [(one.kind, one.ranks) for one in watcher.findings.values()] != [("straggler", [ranks - 1])]:
         raise SystemExit("watch did not name exactly the planted straggler")
     # At worst the evidence comes just after a look has begun.
     worst = looks[-2] + pause_s(looks[-2]) + looks[-1]

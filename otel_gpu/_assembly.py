@@ -16,6 +16,7 @@ from otel_gpu._instrumentation.table import Table
 from otel_gpu._outputs.log_line import LogLine
 from otel_gpu._outputs.metrics import span_metrics
 from otel_gpu._outputs.out_of_memory import OutOfMemory
+from otel_gpu._outputs.outline import Outline
 from otel_gpu._outputs.progress import ProgressMetrics
 from otel_gpu._outputs.timeline import Timeline
 from otel_gpu._training import launch, steps
@@ -33,7 +34,7 @@ class _StartProfiler(components.Component):
 
 
 def assemble() -> None:
-    outputs.registered += span_metrics, LogLine(), Timeline(), ProgressMetrics(launch.identify)
+    outputs.registered += span_metrics, LogLine(), Timeline(), Outline(), ProgressMetrics(launch.identify)
     components.registered += (
         Core(),
         Inheritance(),

@@ -98,6 +98,17 @@ class Record(NamedTuple):
         return self.host_ms if math.isnan(self.gpu_ms) else self.gpu_ms
 
 
+class Outline(NamedTuple):
+    """What a step's span says of its whole iteration."""
+
+    waited_ms: float
+    spans: tuple[str, ...]
+    work_ms: Sequence[float]
+    peers: tuple[int, ...]
+    label: int  # that stands for its waits
+
+
+_ALL_WAITS = Label("", Role.WAIT, ("", ""), "")
 _PACKED = struct.Struct("=qqdf32sqqqIBff")
 _TIMES = struct.Struct(f"=qq{_PACKED.size - 16}x")
 _record: Callable[[tuple[object, ...]], Record] = partial(tuple.__new__, Record)
@@ -115,6 +126,7 @@ class Records:
         self.packed = bytearray()
         #: By a span's id: where Python was sampled in it, as frame, time, and the part of that before a step.
         self.samples: dict[int, list[tuple[str, float, float]]] = {}
+        self.outlines: dict[int, Outline] = {}  # by a step's id
 
     def __len__(self) -> int:
         return len(self.packed) // _PACKED.size
@@ -184,6 +196,15 @@ class Store:
             records.has_steps |= role == Role.STEP
             number = span.amount(names.STEP if role == Role.STEP else names.SEQUENCE)
             size = amount(get(_TOKENS if role == Role.STEP else names.PAYLOAD_BYTES))
+            if role == Role.STEP and (waited_ms := span.amount(names.WAITED_MS)) is not None:
+                spans, times, peers = _lists(span, names.WORK_SPANS, names.WORK_MS, names.PEERS)
+                records.outlines[hash(span.id)] = Outline(
+                    waited_ms,
+                    tuple(sys.intern(str(name)) for name in spans),
+                    array("d", (amount(ms) or 0 for ms in times[: len(spans)])),
+                    tuple(peer for peer in peers if type(peer) is int),
+                    self._position(_ALL_WAITS),
+                )
         else:
             size = _elements(inputs) if type(inputs := get(names.INPUTS)) is str else 0
         if get(names.SAMPLED_FRAMES):
@@ -241,11 +262,12 @@ def _elements(inputs: str) -> float:
     return min(2.0**63, sum(math.prod(map(float, re.findall(r"\d+", shape))) for shape in shapes))
 
 
+def _lists(span: Span, *keys: str) -> list[list[object]]:
+    return [one if isinstance(one := span.attributes.get(key), list) else [] for key in keys]
+
+
 def _samples(span: Span) -> list[tuple[str, float, float]]:
-    keys = names.SAMPLED_FRAMES, names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS
-    frames, times, between = (
-        one if isinstance(one := span.attributes.get(key), list) else [] for key in keys
-    )
+    frames, times, between = _lists(span, names.SAMPLED_FRAMES, names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS)
     return [
         (sys.intern(str(frame)), amount(ms) or 0, amount(before) or 0)
         for frame, ms, before in zip(frames, times, between or [0] * len(frames), strict=False)

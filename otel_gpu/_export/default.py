@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -63,3 +64,12 @@ class DefaultSender:
 
     def shutdown(self) -> None:
         self._endpoint.shutdown()
+
+
+def folder_in_use() -> Path | None:
+    """The one that spans would be kept in now, since nothing listens."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if not transports.listens(otlp.destination("traces")):
+            FileSender(str(folder := settings.default_trace_dir()), private=True)
+            return folder
+    return None

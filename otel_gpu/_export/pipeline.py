@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+from pathlib import Path
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter
@@ -15,7 +16,7 @@ from otel_gpu._config import settings, standard
 from otel_gpu._core import components
 from otel_gpu._export import otlp, records, resource, transports
 from otel_gpu._export.batcher import Batcher, Destination
-from otel_gpu._export.default import DefaultSender
+from otel_gpu._export.default import DefaultSender, folder_in_use
 from otel_gpu._export.files import FileSender
 from otel_gpu._export.senders import ExporterSender, Sender
 from otel_gpu._model import names
@@ -89,6 +90,9 @@ class Pipeline:
         for to, sender in self._senders.items():
             if to not in self.batchers:
                 self.batchers = self.batchers | {to: Batcher(to, sender)}
+
+    def default_folder(self) -> Path | None:
+        return folder_in_use() if self._senders and DEFAULT in exporter_names() else None
 
     def after_fork(self) -> None:
         """The parent's senders hold the parent's sockets. They are neither used nor closed here."""

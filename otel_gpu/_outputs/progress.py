@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from opentelemetry import metrics
 from opentelemetry.metrics import CallbackOptions, Observation
@@ -16,18 +15,9 @@ from otel_gpu._core.outputs import Output
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._outputs.metrics import MAX_NAMES, folded, rank_labels, span_metrics
+from otel_gpu._outputs.waits import MAX_SPANS, is_wait, waited_ms
 from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._version import __version__
-
-#: A step with this many waits is left out of names.TRAINING_TIME. It bounds the memory of a program with no steps.
-MAX_WAITS = 20_000
-
-
-class _Wait(NamedTuple):
-    start_ns: int
-    end_ns: int
-    stream: int | None
-    seconds: float | None
 
 
 class _Progress:
@@ -37,7 +27,7 @@ class _Progress:
         self.pid = os.getpid()
         self.active_ns = monotonic_ns()
         self.step_end_ns: int | None = None
-        self.waits: deque[_Wait] = deque(maxlen=MAX_WAITS)
+        self.waits: deque[FinishedSpan] = deque(maxlen=MAX_SPANS)
         #: Until a wait has been seen, collectives may be untraced, and "no waiting" would be a guess.
         self.sees_waits = False
         self.shared_launch: str | None = None
@@ -64,9 +54,9 @@ class ProgressMetrics(Output):
             progress.active_ns = monotonic_ns()
         if span.step is not None:
             self._add_step(span, progress, *counters)
-        elif _is_wait(span) or names.UNTIMED in (span.attributes or ()):
+        elif is_wait(span):
             progress.sees_waits = True
-            progress.waits.append(_Wait(span.start_ns, span.end_ns, span.gpu.stream, _seconds(span)))
+            progress.waits.append(span._replace(exported=None))
 
     def _make_instruments(self) -> tuple[metrics.Counter, metrics.Counter] | None:
         if (provider := span_metrics.provider()) is not None:
@@ -95,11 +85,11 @@ class ProgressMetrics(Output):
         # From one step's end to the next's, and on the GPU where it is known, since the host runs ahead.
         end_ns = step.gpu.window_ns[1] if step.gpu.window_ns else step.end_ns
         began_ns, progress.step_end_ns = progress.step_end_ns, max(end_ns, progress.step_end_ns or end_ns)
-        known = began_ns is not None and progress.sees_waits and len(progress.waits) < MAX_WAITS
-        waiting = _waited(progress.waits, step.gpu.stream) if known else None
+        known = began_ns is not None and progress.sees_waits and len(progress.waits) < MAX_SPANS
+        waiting_ms = waited_ms(progress.waits, step.gpu.stream) if known else None
         progress.waits.clear()
-        if began_ns is not None and waiting is not None:
-            total = max(end_ns - began_ns, 0) / 1e9
+        if began_ns is not None and waiting_ms is not None:
+            total, waiting = max(end_ns - began_ns, 0) / 1e9, waiting_ms / 1e3
             time.add(min(waiting, total), labels | {names.STATE_LABEL: "waiting"})
             time.add(max(total - waiting, 0), labels | {names.STATE_LABEL: "working"})
 
@@ -119,28 +109,3 @@ class ProgressMetrics(Output):
             launch, shared = self._identify()
             progress.shared_launch = launch if shared else None
         return {names.RUN_ID: settings.RUN_ID.read() or launch[:12]}
-
-
-def _is_wait(span: FinishedSpan) -> bool:
-    attributes = span.attributes or {}  # as in the report, a program can mark a collective of its own
-    blocking = names.OPERATION in attributes and not attributes.get(names.ASYNC)
-    return blocking or span.role == names.WAIT_ROLE
-
-
-def _seconds(wait: FinishedSpan) -> float | None:
-    """On a GPU the host does not wait, so its time cannot stand in for a measurement that failed."""
-    if wait.gpu.elapsed_ms is not None:
-        return wait.gpu.elapsed_ms / 1e3
-    on_host = wait.gpu.unmeasured in (None, "no_device") and names.UNTIMED not in (wait.attributes or ())
-    return (wait.end_ns - wait.start_ns) / 1e9 if on_host else None
-
-
-def _waited(waits: Iterable[_Wait], stream: int | None) -> float | None:
-    """Seconds that the step was held up. A wait on a side stream, or inside another, adds nothing."""
-    total, covered_ns = 0.0, None
-    for wait in sorted(waits, key=lambda each: (each.start_ns, -each.end_ns)):
-        if wait.stream in (stream, None) and (covered_ns is None or wait.end_ns > covered_ns):
-            if wait.seconds is None:
-                return None
-            total, covered_ns = total + wait.seconds, wait.end_ns
-    return total

@@ -15,6 +15,8 @@ _ids = itertools.count(1)
 
 def attributes(values):
     def typed(value):
+        if isinstance(value, list):
+            return {"arrayValue": {"values": list(map(typed, value))}}
         if isinstance(value, bool):
             return {"boolValue": value}
         if isinstance(value, int):

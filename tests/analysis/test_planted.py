@@ -29,10 +29,10 @@ TABLE = {
 }
 
 
-def launch(programs, jobs):
+def launch(programs, jobs, **settings):
     """Each job's report, by the job."""
     folder = programs.home / "jobs"
-    programs.finish(programs.launch(SCRIPTS / "launcher.py", folder, *jobs), timeout=900)
+    programs.finish(programs.launch(SCRIPTS / "launcher.py", folder, *jobs, **settings), timeout=900)
     for number, job in enumerate(jobs):
         output, failed = (folder / str(number) / "output").read_text(), folder / str(number) / "failed"
         assert "internal error" not in output, output
@@ -107,3 +107,14 @@ def test_a_leak_and_a_straggler_behind_a_held_stream(programs):
     held = report(programs.folder)
     assert verdicts(held) == [("straggler", [1])]
     assert held["stragglers"][0]["delay_ms"] == pytest.approx(60, rel=0.25)
+
+
+def test_a_rank_that_exports_only_its_steps_is_judged_by_them(programs):
+    programs.write((SCRIPTS / "planted.py").read_text(), "planted.py", prelude=False)
+    jobs = [f"3 planted.py {words}" for words in ("ddp loader@2", "tp forward@1", "ddp")]
+    loader, forward, healthy = launch(programs, jobs, OTEL_GPU_RANKS=0)
+    assert [row["name"] for row in loader["spans"] if row["ranks"][1:]] == ["step"]
+    assert list(map(verdicts, (loader, forward, healthy))) == [[("straggler", [2])], [("straggler", [1])], []]
+    assert loader["findings"][0]["span"] == "dataloader" and "shard" in loader["findings"][0]["advice"]
+    assert forward["stragglers"][0]["delay_ms"] == pytest.approx(450, rel=0.25)
+    assert healthy["ranks_compared"] == 3

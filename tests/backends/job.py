@@ -54,6 +54,10 @@ class Job:
     def _rank_step(self, rank, work, reduced, end, root):
         training = {"training.step": self._number, "training.run_id": self._run_id}
         training["training.scalar.loss"] = self._random.random()
+        if len(self.detailed) < self.ranks:
+            own = work | {"step": end - reduced - work["optimizer.step"]}
+            training["training.waited_ms"] = end - self._now_ms - sum(own.values())
+            training |= {"training.work.spans": list(own), "training.work.ms": list(own.values())}
         step = self._span(rank, "step", self._now_ms, end, root, training)
         if rank not in self.detailed:
             return [step]

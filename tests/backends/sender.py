@@ -78,4 +78,10 @@ def _over_http(endpoint, bodies):
 
 
 def _pairs(attributes):
-    return [KeyValue(key=key, value={_FIELDS[type(value)]: value}) for key, value in attributes.items()]
+    return [KeyValue(key=key, value=_value(value)) for key, value in attributes.items()]
+
+
+def _value(value):
+    if isinstance(value, list):
+        return {"array_value": {"values": list(map(_value, value))}}
+    return {_FIELDS[type(value)]: value}

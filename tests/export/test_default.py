@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from otel_gpu._config.settings import default_trace_dir
+from tests.analysis.samples import report
 from tests.support.network import on_loopback_only
 from tests.support.programs import named, spans_in
 
@@ -53,6 +54,16 @@ def test_all_spans_are_kept_in_private_and_one_line_says_where(run, kept):
     assert len(named(spans_in(kept), "work")) == 2002
     assert {stat.S_IMODE(path.stat().st_mode) for path in kept.iterdir()} == {0o600}
     assert stat.S_IMODE(kept.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "state"), [("os.abort()", -6, "crashed"), ("raise SystemExit(0)", 0, "finished")]
+)
+def test_how_a_program_ended_is_kept_too(programs, kept, ending, status, state):
+    script = programs.write(f"otel_gpu.flush(60)\n{ending}")
+    settings = {"OTEL_GPU_TRACE_DIR": None, "XDG_STATE_HOME": programs.home / "state"}
+    programs.finish(programs.spawn(on_loopback_only("-m", "otel_gpu", "run", script), **settings), status)
+    assert [run["state"] for run in report(kept)["runs"]] == [state]
 
 
 def test_a_collector_gets_the_spans_while_it_listens_and_through_a_restart(run, kept):

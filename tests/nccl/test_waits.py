@@ -31,9 +31,8 @@ def launch(tmp_path_factory):
         missing(str(error))
     programs = Programs(tmp_path_factory.mktemp("waits"), with_gpu=True)
     script = Path(__file__).with_name("scenarios.py")
-    result = nccl.torchrun(
-        programs, 4, "-m", "otel_gpu", "run", script, *HEALTHY, *SLOW, PIPELINE, COMPILED, UNTIMED
-    )
+    words = "-m", "otel_gpu", "run", script, *HEALTHY, *SLOW, PIPELINE, COMPILED, UNTIMED
+    result = nccl.torchrun(programs, 4, *words, OTEL_GPU_RANKS="0-3")  # all, with their steps' sums
     assert result.warnings == []
     return programs
 
@@ -62,17 +61,22 @@ def without_timeline(spans):
     ]
 
 
+def only_rank_0_listed(spans):
+    return [span for span in spans if span.rank == 0 or span.role == names.STEP_ROLE]
+
+
 def on_rank_0(spans, role):
     return [span.attributes for span in spans if (span.rank, span.role) == (0, role)]
 
 
+@pytest.mark.parametrize("recorded", [list, only_rank_0_listed])
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_job_has_no_finding(spans, name):
-    report = analyse(spans[name])[0]
+def test_a_healthy_job_has_no_finding(spans, name, recorded):
+    report = analyse(recorded(spans[name]))[0]
     assert (report.findings, report.json["ranks_compared"]) == ([], 4)
 
 
-@pytest.mark.parametrize("recorded", [list, without_timeline])
+@pytest.mark.parametrize("recorded", [list, without_timeline, only_rank_0_listed])
 @pytest.mark.parametrize("name", SLOW)
 def test_a_slow_gpu_is_named_alone_with_its_share(spans, name, recorded):
     (finding,) = analyse(recorded(spans[name]))[0].findings
@@ -80,8 +84,10 @@ def test_a_slow_gpu_is_named_alone_with_its_share(spans, name, recorded):
     assert finding.share == pytest.approx(1 / 3, abs=0.05)
 
 
-def test_a_slow_stage_is_named_alone(spans):
-    assert [(one.kind, one.ranks) for one in analyse(spans[PIPELINE])[0].findings] == [("straggler", [2])]
+@pytest.mark.parametrize("recorded", [list, only_rank_0_listed])
+def test_a_slow_stage_is_named_alone(spans, recorded):
+    findings = analyse(recorded(spans[PIPELINE]))[0].findings
+    assert [(one.kind, one.ranks) for one in findings] == [("straggler", [2])]
 
 
 def test_the_waits_for_folded_collectives_are_folded_too(spans):

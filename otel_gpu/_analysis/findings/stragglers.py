@@ -50,7 +50,7 @@ class Stragglers(Analysis):
 
     def finish(self, run: Run) -> Result:
         everyone = [(job, one) for job, losses in run.losses.items() for one in losses.culprits]
-        steps = {job: losses.survey.steps_compared for job, losses in run.losses.items()}
+        steps = {job: losses.steps_compared for job, losses in run.losses.items()}
         stragglers = [
             Straggler(
                 rank,
@@ -64,11 +64,13 @@ class Stragglers(Analysis):
             for job, one in sorted(everyone, key=lambda pair: (-pair[1].delay_ms, pair[1].ranks))
             for rank in one.ranks
         ]
-        compared = {rank for job in run.jobs if steps[job] >= MIN_STEPS for rank in job.compared}
+        compared = {rank for job in run.jobs if steps[job] >= MIN_STEPS for rank in run.losses[job].compared}
         json = {"stragglers": stragglers, "ranks_compared": len(compared)}
         ranks = {rank for rank, _ in run.store.processes if rank is not None}
         # An engine's ranks are compared by their own analysis.
-        if len(ranks) < 2 or (not run.jobs and any(one.span_role == "engine" for one in run.store.labels)):
+        if len(ranks) < 2 or (
+            not run.jobs and any(one.span_role == names.ENGINE_ROLE for one in run.store.labels)
+        ):
             return Result(json=json)
         findings = [
             replace(finding, summary=run.which(job) + finding.summary)
@@ -101,7 +103,7 @@ class Stragglers(Analysis):
                     f"{run.which(job)}Stragglers and the share of communication cannot be told: {why}. "
                     "Waiting for other ranks counts as compute, or as whatever else it holds up."
                 )
-        elif not compared and any(losses.survey.steps_compared for losses in run.losses.values()):
+        elif not compared and any(losses.steps_compared for losses in run.losses.values()):
             yield f"Stragglers cannot be told from fewer than {MIN_STEPS} steps."
         elif not compared and not any(losses.survey.overlapped for losses in run.losses.values()):
             yield (
@@ -111,6 +113,11 @@ class Stragglers(Analysis):
             )
         elif compared and (left_out := len(ranks - compared)):
             yield f"{counted(left_out, 'rank')} exported no waits and could not be judged (see OTEL_GPU_RANKS)."
+        if any(len(losses.compared) > len(job.compared) for job, losses in run.losses.items()):
+            yield (
+                "Ranks outside OTEL_GPU_RANKS are judged for stragglers only. Uneven work, heavy stages and "
+                "slow transfers take their spans."
+            )
         if self._untraced_collectives:
             yield (
                 "This torch does not show every collective, so some waiting counts as work, and a straggler "

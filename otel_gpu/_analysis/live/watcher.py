@@ -119,7 +119,7 @@ def _read(processes: Iterable[Iterable[Span]]) -> report.Reading:
     lives, last = reading.run.lives, max(spans, key=lambda span: span.end, default=None)
     if last and last.name != names.PROCESS_END_SPAN:
         lives.now = min(lives.now, max(last.end, lives.now - _LATE_NS))
-    for attempt in (one for one in reading.run.attempts if any(job.compared for job in one.jobs)):
+    for attempt in (one for one in reading.run.attempts if any(job.waits_are_seen for job in one.jobs)):
         ends = (life.step_spans[-1].end + life.offset for life in attempt.members if life.step_spans)
         went_on = max(ends, default=0) - HEARTBEAT_NS
         for life in attempt.members:

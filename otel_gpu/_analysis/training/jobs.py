@@ -53,6 +53,7 @@ class Job:
         waiting = [rank for rank, track in self.tracks.items() if track.waits.any]
         #: The ranks that can be compared. One that exports only its steps has an unknown wait, not a short one.
         self.compared = waiting if waiting[1:] and not self.blind else []
+        self.waits_are_seen = bool(self.compared) or any(track.records.outlines for track in tracks)
         #: Those of them in each stage of a pipeline. Any other job has one stage.
         self.stages = _stages({rank: self.tracks[rank].waits.neighbours for rank in self.compared})
         self.stage_of = {rank: stage for stage, ranks in enumerate(self.stages) for rank in ranks}

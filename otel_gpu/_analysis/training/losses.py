@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import sub
+from itertools import repeat
+from operator import add, sub
 from statistics import fmean, median_low
 
 from otel_gpu._analysis.results import MIN_SHARE
-from otel_gpu._analysis.training import culprits
+from otel_gpu._analysis.training import culprits, outlines
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job, Step
 from otel_gpu._analysis.training.places import CAUSES, USEFUL, Phase
 from otel_gpu._analysis.training.replay import TRANSFER, Mend, Work, replay
@@ -59,6 +60,21 @@ class Losses:
                     mends["links"] = partial(_scale, lambda _, phase: 1 / slow.get(phase, 1))
         #: What each mend saves in each step, by its position. Under "culprits" is what their findings cover.
         self.saved = _saved(job, survey, [one.suspect for one in self.culprits if one.costly], mends)
+        #: The ranks that were set against each other, and in how many steps.
+        self.compared, self.steps_compared = job.compared, survey.steps_compared
+        if wider := outlines.outlined(job):
+            self._add_outlined(wider)
+
+    def _add_outlined(self, job: Job) -> None:
+        survey, named = Survey(job), {rank for one in self.culprits if one.costly for rank in one.ranks}
+        found = outlines.others(job, culprits.find(job, survey), named)
+        if len(job.peers) < len(job.stages):  # a last stage of one rank is often heavy, with the loss
+            found = [one for one in found if one.ranks != job.stages[-1] or one.lasting or one.cause[0]]
+        ranks = {rank for one in found for rank in one.ranks}
+        self.culprits = [one for one in self.culprits if one.costly or ranks.isdisjoint(one.ranks)] + found
+        self.compared, self.steps_compared = job.compared, max(self.steps_compared, survey.steps_compared)
+        for key, more in _saved(job, survey, [one.suspect for one in found if one.costly], {}).items():
+            self.saved[key] = list(map(add, more, self.saved.get(key, repeat(0))))
 
     def share(self, key: str, ignored: int = 0) -> float:
         """Of the wall time, without the steps that lost most, since a busy host can pause a process anywhere."""

@@ -56,9 +56,13 @@ class Places(list[Place]):
         self._positions: dict[tuple[int | None, str, str, bool], int] = {}
 
     def step(self, name: str) -> int:
-        if (key := (None, name, "", False)) not in self._positions:
+        return self.part(name, name)
+
+    def part(self, step: str, name: str) -> int:
+        """A span that counts as the step's own work."""
+        if (key := (None, name, step, False)) not in self._positions:
             self._positions[key] = len(self)
-            self.append(Place((), name, Phase("compute", name), False))
+            self.append(Place((), name, Phase("compute", step), False))
         return self._positions[key]
 
     def under(self, parent: int, name: str, role: str, waiting: bool) -> int:

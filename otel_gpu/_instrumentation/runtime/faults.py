@@ -37,7 +37,7 @@ class _Descriptor:
 
 
 class FaultFile:
-    def __init__(self, folder: str, start: SpanContext, lineage: str, rank: int | None) -> None:
+    def __init__(self, folder: str | Path, start: SpanContext, lineage: str, rank: int | None) -> None:
         """`start` is the process's first record."""
         from otel_gpu._export import resource  # it imports the SDK
 

@@ -13,6 +13,7 @@ from opentelemetry.util.types import AttributeValue
 from otel_gpu._config import settings
 from otel_gpu._config.secrets import public_text
 from otel_gpu._core import failures, outputs, past, ranks, tracers, watchdog
+from otel_gpu._export.setup import export
 from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation, intercept, requested
 from otel_gpu._instrumentation.runtime.exits import Cause, Exits, of_sigterm
 from otel_gpu._instrumentation.runtime.faults import FaultFile
@@ -190,7 +191,7 @@ class Life(Instrumentation, outputs.Output):
 
     def _begin(self) -> None:
         watchdog.start()
-        if (folder := settings.TRACE_DIR.read()) is not None:
+        if folder := settings.TRACE_DIR.read() or (export.pipeline and export.pipeline.default_folder()):
             rank = self._rank and self._rank.rank
             self._faults = FaultFile(folder, self._root.get_span_context(), self._lineage, rank)
             if RUN in requested:
