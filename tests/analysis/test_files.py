@@ -11,9 +11,10 @@ import tarfile
 import time
 import zipfile
 
+import msgspec
 import pytest
 
-from otel_gpu._analysis.readers import files, packing, progress
+from otel_gpu._analysis.readers import documents, files, packing, progress
 from otel_gpu._cli import main
 from tests.analysis.samples import EPOCH_NS, MIB, cli, lines, report, request, rows, span, write
 
@@ -257,3 +258,11 @@ def test_the_commands_read_a_pipe_in_an_ascii_terminal_without_torch(words, tmp_
     assert done.returncode == 0, done.stderr
     assert rb"g\xe9n\xe9rer" in done.stdout
     assert rb"\u25" not in done.stdout
+
+
+def test_the_lines_that_we_write_take_the_fast_decoder(programs):
+    """It falls back in silence, so nothing else would show that it has stopped working."""
+    programs.run("otel_gpu.configure()\nwith otel_gpu.span('work'): pass")
+    line = next(programs.folder.glob("*.jsonl")).read_text()
+    document, _ = documents._document(line, 0)
+    assert type(document["resourceSpans"][0]["scopeSpans"][0]["spans"][0]) is msgspec.Raw

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 
@@ -25,10 +25,22 @@ _JSON_START = re.compile(r'\{\s*(?:["{}\0]|\Z)|\[')
 _OBJECT_START = re.compile(r'\{\s*(?:["{\0]|\Z)|\[\s*\{\s*"')
 _raw_decode = json.JSONDecoder().raw_decode
 
-# The spans stay undecoded, so that only one at a time takes memory and the garbage collector's time.
-_Scope = TypedDict("_Scope", {"scope": Any, "spans": list[msgspec.Raw]})  # noqa: UP013
-_Resource = TypedDict("_Resource", {"resource": msgspec.Raw, "scopeSpans": list[_Scope]})  # noqa: UP013
-_Request = TypedDict("_Request", {"resourceSpans": list[_Resource]})  # noqa: UP013
+
+class _Scope(msgspec.Struct, gc=False):
+    scope: Any
+    #: They stay undecoded, so that only one at a time takes memory and the garbage collector's time.
+    spans: list[msgspec.Raw]
+
+
+class _Resource(msgspec.Struct, rename="camel", gc=False):
+    resource: msgspec.Raw
+    scope_spans: list[_Scope]
+
+
+class _Request(msgspec.Struct, rename="camel"):
+    resource_spans: list[_Resource]
+
+
 _decode_request = msgspec.json.Decoder(_Request).decode
 
 
@@ -77,8 +89,16 @@ def _document(text: str, start: int) -> tuple[Any, int]:
     if not start or text[start - 1] == "\n":
         end = text.find("\n", start) + 1 or len(text)
         with contextlib.suppress(ValueError):  # msgspec is faster, but only for a whole line of plain OTLP
-            return _decode_request(text[start:end]), end
+            return _request(text[start:end]), end
     return _raw_decode(text, start)
+
+
+def _request(line: str) -> dict[str, Any]:
+    entries = [
+        {"resource": one.resource, "scopeSpans": list(map(msgspec.structs.asdict, one.scope_spans))}
+        for one in _decode_request(line).resource_spans
+    ]
+    return {"resourceSpans": entries}
 
 
 def _state(error: ValueError) -> str:
