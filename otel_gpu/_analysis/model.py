@@ -85,6 +85,10 @@ class Span(NamedTuple):
     def amount(self, key: str) -> float | None:
         return amount(self.attributes.get(key))
 
+    def lists(self, *keys: str) -> list[list[object]]:
+        """Each is empty unless that attribute is a list."""
+        return [one if isinstance(one := self.attributes.get(key), list) else [] for key in keys]
+
 
 def amount(value: object) -> float | None:
     """A time, size or count, or None for anything that is not a finite number from zero up."""

@@ -197,7 +197,7 @@ class Store:
             number = span.amount(names.STEP if role == Role.STEP else names.SEQUENCE)
             size = amount(get(_TOKENS if role == Role.STEP else names.PAYLOAD_BYTES))
             if role == Role.STEP and (waited_ms := span.amount(names.WAITED_MS)) is not None:
-                spans, times, peers = _lists(span, names.WORK_SPANS, names.WORK_MS, names.PEERS)
+                spans, times, peers = span.lists(names.WORK_SPANS, names.WORK_MS, names.PEERS)
                 records.outlines[hash(span.id)] = Outline(
                     waited_ms,
                     tuple(sys.intern(str(name)) for name in spans),
@@ -262,12 +262,8 @@ def _elements(inputs: str) -> float:
     return min(2.0**63, sum(math.prod(map(float, re.findall(r"\d+", shape))) for shape in shapes))
 
 
-def _lists(span: Span, *keys: str) -> list[list[object]]:
-    return [one if isinstance(one := span.attributes.get(key), list) else [] for key in keys]
-
-
 def _samples(span: Span) -> list[tuple[str, float, float]]:
-    frames, times, between = _lists(span, names.SAMPLED_FRAMES, names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS)
+    frames, times, between = span.lists(names.SAMPLED_FRAMES, names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS)
     return [
         (sys.intern(str(frame)), amount(ms) or 0, amount(before) or 0)
         for frame, ms, before in zip(frames, times, between or [0] * len(frames), strict=False)

@@ -145,7 +145,7 @@ def in_flight() -> list[tuple[ActiveSpan, Segment]]:
 def after_fork() -> None:
     """The parent exports the spans that were open at the fork."""
     for span in _open:
-        span.handle.owner, span.end_ns = None, span.start_ns
+        span.handle.owner, span.handle.inherited, span.end_ns = None, True, span.start_ns
     _open.clear()
 
 

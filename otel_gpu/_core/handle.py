@@ -25,6 +25,9 @@ class Handle(Span):
     The provider's span stays open longer, while its GPU work runs.
     """
 
+    #: It was open in the parent of this forked process, so its end can't be seen.
+    inherited = False
+
     def __init__(self, span: Span, context: SpanContext, owner: Owner, used: int) -> None:
         self._span = span
         self._context = context

@@ -22,8 +22,8 @@ from otel_gpu._util.clock import monotonic
 _MAX_SEEN = 1000
 #: Tasks that a request has started side by side may each run the same span, for so long after its end.
 _SIDE_BY_SIDE_SECONDS = 1.0
-#: The end of another library's request that was not sampled can't be seen, so it is taken to have come after this long.
-_UNSAMPLED_SECONDS = 60.0
+#: A request whose end can't be seen, as from a fork or if another library did not sample it, is taken to last this long.
+_UNSEEN_SECONDS = 60.0
 #: A loop waits for its next job. One long piece of work goes from span to span without a pause.
 _WAIT_SECONDS = 0.002
 
@@ -65,8 +65,9 @@ class Jobs:
         """For a span that is about to open. `in_own_span` is for a worker that has a span around its whole loop."""
         now, before = monotonic(), self._runners.get(name)
         has_waited, self._idle_since = 0 < self._idle_since < now - _WAIT_SECONDS, 0.0
-        is_unseen = type(request) is not Handle and not request.get_span_context().trace_flags.sampled
-        is_over = not is_open(request) and not (is_unseen and now - self._since < _UNSAMPLED_SECONDS)
+        is_sampled = request.get_span_context().trace_flags.sampled
+        is_unseen = request.inherited if type(request) is Handle else not is_sampled
+        is_over = not is_open(request) and not (is_unseen and now - self._since < _UNSEEN_SECONDS)
         if len(self._runners) < _MAX_SEEN:
             self._runners[name] = runner
             if not is_over:

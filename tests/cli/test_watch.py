@@ -107,7 +107,7 @@ def test_a_straggler_is_named_and_clears_in_a_window_that_stays_small(scene):
     for number in range(75):
         job.onset = 0 if 40 <= number < 52 else NEVER
         scene.write(*job.step())
-        named += [number] * (scene.look(job.elapsed_s) == [("straggler", [2])])
+        named += [number] * (scene.look(job.elapsed_s) == [("straggler", [3])])
     assert scene.kinds == {"straggler"}
     assert 40 < named[0] <= 46 and named == list(range(named[0], named[-1] + 1)) and 52 <= named[-1] < 70
     assert sum(len(one.calls) for one in scene.watcher.kept(scene.watcher.lives)) <= 13 * 19
@@ -228,7 +228,12 @@ def test_many_ranks_fit_the_screen_with_the_culprit_first(scene, columns, rows):
     drawn = screen.frame(scene.watcher, "\x1b[2J" + "語" * 30, columns, rows)
     assert len(drawn) <= rows and max(map(width, drawn)) <= columns and "\x1b" not in "".join(drawn)
     if rows > 20:
-        assert [line.split()[0] for line in drawn[-4:]] == ["rank", "3", "0,", "4-99"]
+        assert [line.split()[0] for line in drawn[-4:]] == ["rank", "99", "0-3", "4-98"]
+        assert [line.rpartition("mostly in ")[2] for line in drawn[-3:]] == [
+            "forward",
+            "backward",
+            "backward",
+        ]
         assert drawn[-3].split(maxsplit=2) == ["3", "7", "mostly in forward"]
 
 

@@ -49,6 +49,7 @@ SOME_CHANGES = {
     "loaders": "torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
     "scalers": "torch.amp.grad_scaler.GradScaler.step",
     "graphs": "torch.cuda.graphs.CUDAGraph.replay",
+    "streams": "torch.cuda.set_stream",
     "weights": "torch.nn.modules.module.Module.to",
     "collectives": "torch.distributed.all_reduce",
     "compiles": "torch._dynamo.callback.CompilationCallbackHandler.install_callbacks",
@@ -66,7 +67,7 @@ SOME_CHANGES = {
 
 
 def test_each_instrumentation_installs_alone_and_leaves_nothing_behind(programs):
-    found = programs.run(STATE + EACH).value
+    found = programs.run(STATE + EACH, OTEL_GPU_IDLE="true").value
     assert {name: after for name, (_, _, after) in found.items() if after} == {}
     for each in TABLE:
         installed, during, _ = found[each.name]

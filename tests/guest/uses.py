@@ -265,7 +265,7 @@ def weights():
     calls = []
     language.save_pretrained("saved")
     model = Own.from_pretrained("saved")
-    yield type(model), model.to("meta") is model, calls
+    yield type(model).__name__, model.to("meta") is model, calls
     yield torch.nn.LazyLinear(1).to(torch.float64).cpu().has_uninitialized_params()
 
 

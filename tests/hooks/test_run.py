@@ -143,4 +143,6 @@ def test_an_unchanged_trainer_gets_one_trace_per_step_and_the_same_losses(progra
     assert sum(each[f"forward {model}"] for each in evaluated) == 4
     assert [span["attributes"]["training.step"] for span in named(traced.spans, "step")] == [0, 1, 2, 3]
     names = {span["span_id"]: span["name"] for span in traced.spans}
-    assert {names[span["parent_id"]] for span in named(traced.spans, "backward")} == {"step"}
+    # Lightning runs a step's last batch inside the optimizer's closure.
+    parents = ["step", "closure" if "lightning" in script else "step"]
+    assert [names[span["parent_id"]] for span in named(traced.spans, "backward")] == parents * 4

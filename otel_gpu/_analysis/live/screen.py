@@ -8,6 +8,7 @@ from statistics import median
 
 from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.live.watcher import Watcher
+from otel_gpu._analysis.model import amount
 from otel_gpu._analysis.results import Finding
 from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, Life
 from otel_gpu._model import names
@@ -107,7 +108,13 @@ def _doing(watcher: Watcher, life: Life, latest: int) -> str:
     named = {span.id: span.name for span in calls if span.end > last_call - HEARTBEAT_NS // 2}
     calls = [span for span in calls if span.id in named]
     own_ms = defaultdict(float, {"code with no span": (last_call - min(span.start for span in calls)) / 1e6})
+    only_steps = all(span.role == names.STEP_ROLE for span in calls)  # as outside OTEL_GPU_RANKS
     for span in calls:
         own_ms[span.name] += (ms := span.host_ms if span.gpu_ms is None else span.gpu_ms)
         own_ms[named.get(span.parent, "code with no span")] -= ms
+        if only_steps:
+            parts, times = span.lists(names.WORK_SPANS, names.WORK_MS)
+            for name, part in zip([*parts, "waits"], [*times, span.amount(names.WAITED_MS)], strict=False):
+                own_ms[str(name)] += amount(part) or 0
+                own_ms[span.name] -= amount(part) or 0
     return f"mostly in {max(own_ms, key=own_ms.__getitem__)}"
