@@ -37,7 +37,7 @@ class Overlaps:
         ancestors = set(_ancestors(owner))
 
         def unrelated(other: Usage) -> bool:
-            if other in ancestors:
+            if other in ancestors or other.ended:
                 return False
             if owner in _ancestors(other):  # a generator resumes while a task that it started runs
                 self._in_order = False
@@ -49,6 +49,9 @@ class Overlaps:
             for other in list(filter(unrelated, list(self._alone))):
                 other.overlapped = True
                 self._alone.pop(other, None)
+        else:  # one that another thread ended just as it resumed never leaves by itself
+            for other in [each for each in self._open if each.ended]:
+                self.leave(other)
 
     def has_other(self, owner: Usage) -> bool:
         """Whether a span is open that is not one of this one's ancestors."""

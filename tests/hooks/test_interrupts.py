@@ -72,7 +72,7 @@ for kind in (TimeoutError, KeyboardInterrupt) * 10:
             assert active.current() is None or (not explicit and active.current().name == "step"), active.current().name
         work()
         assert (left := [span.name for span in active.open_spans()]) in ([], ["evaluation"]), left
-    assert shape() == expected
+    assert (found := shape()) == expected, found
 # The process group is left for the exit to free, as in many scripts.
 """
 
@@ -116,3 +116,15 @@ def test_a_prediction_after_training_is_no_step_and_the_log_has_the_loss(program
     assert len(named(result.spans, "step")) == 2
     assert not {"training.step", "otel_gpu.unfinished"} & set(one(result.spans, "evaluation")["attributes"])
     assert "step 1  2 steps in" in result.err and "backward_loss=" in result.err and "lr=0.001" in result.err
+
+
+def test_a_step_that_never_opened_does_not_stand_in_for_later_ones(programs):
+    code = """
+        import torch
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters())
+        for level in ("info", "off", "info", "info"):
+            otel_gpu.set_level(level)
+            model(torch.ones(1)).backward()
+            optimizer.step()
+    """
+    assert len(named(programs.command("run", programs.write(code)).spans, "step")) == 3

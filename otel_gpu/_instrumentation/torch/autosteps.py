@@ -331,6 +331,7 @@ class AutoSteps:
 
     def _end(self, step: _FoundStep, error: BaseException | None = None) -> None:
         step.leave(error)
+        step.end_ns = step.end_ns or monotonic_ns()  # it never opened: at level `off`, or for an interrupt
         self._steps.pop(step, None)
 
     def end_all(self) -> None:
