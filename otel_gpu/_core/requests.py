@@ -22,7 +22,7 @@ from otel_gpu._util.clock import monotonic
 _MAX_SEEN = 1000
 #: Tasks that a request has started side by side may each run the same span, for so long after its end.
 _SIDE_BY_SIDE_SECONDS = 1.0
-#: A request whose end can't be seen, as from a fork or if another library did not sample it, is taken to last this long.
+#: A request whose end can't be seen, as from a fork or if it was not sampled, is taken to last this long.
 _UNSEEN_SECONDS = 60.0
 #: A loop waits for its next job. One long piece of work goes from span to span without a pause.
 _WAIT_SECONDS = 0.002
