@@ -34,17 +34,8 @@ def cached_packages(engine):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             shutil.rmtree(partial, ignore_errors=True)
-            install = [
-                sys.executable,
-                "-m",
-                "uv",
-                "pip",
-                "install",
-                "--quiet",
-                "--native-tls",
-                "--target",
-                partial,
-            ]
+            install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--system-certs"]
+            install += ["--target", partial]
             wheels = [f"{engine}=={RELEASES[engine]}", f"torchvision=={TORCHVISION}.*"]
             subprocess.run([*install, "--no-deps", *wheels], check=True)
             (wheel,) = importlib.metadata.distributions(name=engine, path=[str(partial)])
