@@ -11,12 +11,12 @@ import time
 import pytest
 
 from benchmarks import live
-from otel_gpu._analysis.live import followers, screen, window
+from otel_gpu._analysis.live import crowd, followers, screen, window
 from otel_gpu._analysis.live.watcher import Watcher
 from otel_gpu._analysis.model import TraceError
 from otel_gpu._analysis.readers.sources import Query
 from otel_gpu._util.text import width
-from tests.analysis.samples import EPOCH_NS, cli, ended, lines, report, request, span
+from tests.analysis.samples import EPOCH_NS, attributes, cli, ended, lines, report, request, span
 from tests.analysis.serving import served
 
 BEGAN = EPOCH_NS / 1e9
@@ -112,6 +112,65 @@ def test_a_straggler_is_named_and_clears_in_a_window_that_stays_small(scene):
     assert 40 < named[0] <= 46 and named == list(range(named[0], named[-1] + 1)) and 52 <= named[-1] < 70
     assert sum(len(one.calls) for one in scene.watcher.kept(scene.watcher.lives)) <= 13 * 19
     assert (scene.watcher.run.steps, scene.watcher.run.state) == (75, "running")
+
+
+def with_fault(fault, rank, number, written):
+    """A rank's line of `live.Job`, with a fault from step 6 on."""
+    spans = written["resourceSpans"][0]["scopeSpans"][0]["spans"]
+    more = {"gpu.memory.end_bytes": 2**34 + number * 2**25} if fault == "memory_leak" else {}
+    if number >= 6 and fault == "straggler" and 20 <= rank < 29:
+        more = {"training.waited_ms": 50.0 + rank / 10}
+    if number >= 6 and fault == "nonfinite" and rank == 26:
+        more = {"training.nonfinite": True}
+    spans[0]["attributes"] += attributes(more)
+    if number >= 6 and fault in ("crash", "silent_rank"):
+        spans[:] = [record(number, rank, lineage=f"elsewhere:{rank}:1", steps=6)] * (rank != 26)
+        if (fault, rank, number) == ("crash", 26, 6):
+            spans.append(ended(rank, 6000, "exception"))
+            spans[0]["attributes"] += attributes({"otel_gpu.process.lineage": "elsewhere:26:1"})
+    return written
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks"),
+    [
+        ("straggler", [*range(20, 29), 39]),
+        ("nonfinite", [26]),
+        ("memory_leak", None),
+        ("crash", [26]),
+        ("silent_rank", [26]),
+    ],
+)
+def test_a_crowd_is_judged_by_a_sample_and_those_that_stand_out(scene, monkeypatch, fault, ranks):
+    monkeypatch.setattr(crowd, "SAMPLE", 4)
+    job = live.Job(40, 2, 6 if fault == "straggler" else NEVER, BEGAN)
+    for number in range(50 if fault == "silent_rank" else 14):
+        scene.write(*(with_fault(fault, rank, number, one) for rank, one in enumerate(job.step())))
+        if number % 4 == 1:
+            found = scene.look(job.elapsed_s)
+        if number == 5:
+            assert len(scene.watcher.lives) == 40 - len(scene.watcher.others)
+            assert 26 in [one.rank for one in scene.watcher.others]
+            assert screen.frame(scene.watcher, "", 79, 23)[-1].endswith(" 5  nothing that stands out")
+    assert found == [(fault, ranks)] and scene.kinds == {fault}
+
+
+def test_a_small_services_errors_clear_two_minutes_after_the_last(scene, monkeypatch):
+    monkeypatch.setattr(window, "USUAL_SPANS", 1000)
+    shown = []
+    for at in range(0, 200, 20):
+        status = {"status": {"code": 2, "message": "no"}} if at == 20 else {}
+        scene.write(request(span("request", 1000 * (at + n), 10, **status) for n in range(20)))
+        shown.append(bool(scene.look(at + 20)))
+    assert shown == [False] + [True] * 6 + [False] * 3
+
+
+def test_a_batch_that_was_fetched_before_its_step_is_not_code_with_no_span(scene):
+    for number in range(3):
+        own = span("step", 400 * number + 300, 100, more={"training.step": number})
+        scene.write(request([span("dataloader", 400 * number, 299, parent=own), own]))
+    scene.look()
+    assert screen.frame(scene.watcher, "", 79, 23)[-1].endswith("mostly in dataloader")
 
 
 def test_a_new_straggler_is_never_taken_for_a_slowdown(scene, monkeypatch):
@@ -228,13 +287,11 @@ def test_many_ranks_fit_the_screen_with_the_culprit_first(scene, columns, rows):
     drawn = screen.frame(scene.watcher, "\x1b[2J" + "語" * 30, columns, rows)
     assert len(drawn) <= rows and max(map(width, drawn)) <= columns and "\x1b" not in "".join(drawn)
     if rows > 20:
-        assert [line.split()[0] for line in drawn[-4:]] == ["rank", "99", "0-3", "4-98"]
-        assert [line.rpartition("mostly in ")[2] for line in drawn[-3:]] == [
-            "forward",
-            "backward",
-            "backward",
+        assert [line.split(maxsplit=2) for line in drawn[-3:]] == [
+            ["rank", "step", "doing"],
+            ["99", "7", "mostly in forward"],
+            ["0-98", "7", "mostly in backward"],
         ]
-        assert drawn[-3].split(maxsplit=2) == ["3", "7", "mostly in forward"]
 
 
 def test_fail_on_passes_over_an_earlier_run_and_ends_with_the_new_one(scene, monkeypatch):

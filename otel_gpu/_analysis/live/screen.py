@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import median
 
 from otel_gpu._analysis import phrases, stacks
@@ -56,7 +57,9 @@ def frame(watcher: Watcher, note: str, columns: int, rows: int) -> list[str]:
     if len(found) > (most := max(2, rows - len(head) - 6)):
         found = wrapped(*(text[0] for text in texts))
         found[most - 1 :] = ["..."] * bool(found[most - 1 :])
-    ranks = table(_rows(watcher, max(3, rows - len(head) - len(found) - 3)), (0, 2))
+    numbers = [int(span.amount(names.STEP) or 0) for span in watcher.others]
+    others = [[f"{len(numbers):,} more", _range(numbers), "nothing that stands out"]] * bool(numbers)
+    ranks = table(_rows(watcher, max(3, rows - len(head) - len(found) - len(others) - 3)) + others, (0, 2))
     return [*head, "", *found, "", *(phrases.cut(line, room(line)) for line in ranks)][:rows]
 
 
@@ -86,9 +89,13 @@ def _rows(watcher: Watcher, most: int) -> list[list[str]]:
             if 0 < len(who) <= 30
             else phrases.cut(first, 24) + f" and {len(same) - 1:,} more" * bool(same[1:])
         )
-        steps = sorted({step for life in same if (step := life.last_step) is not None})
-        rows.append([who, "-".join(map(str, steps[:1] + steps[1:][-1:])) or ABSENT, doing])
+        rows.append([who, _range(step for life in same if (step := life.last_step) is not None), doing])
     return rows
+
+
+def _range(numbers: Iterable[int]) -> str:
+    ordered = sorted(set(numbers))
+    return "-".join(map(str, ordered[:1] + ordered[1:][-1:])) or ABSENT
 
 
 def _doing(watcher: Watcher, life: Life, latest: int) -> str:
@@ -105,13 +112,14 @@ def _doing(watcher: Watcher, life: Life, latest: int) -> str:
         return (
             f"at {line}, with no span ending" if (line := stacks.line(stacks.of(life.record))) else "starting"
         )
-    named = {span.id: span.name for span in calls if span.end > last_call - HEARTBEAT_NS // 2}
-    calls = [span for span in calls if span.id in named]
+    recent = {span.id: span for span in calls if span.end > last_call - HEARTBEAT_NS // 2}
+    calls = [span for span in calls if span.id in recent]
     own_ms = defaultdict(float, {"code with no span": (last_call - min(span.start for span in calls)) / 1e6})
     only_steps = all(span.role == names.STEP_ROLE for span in calls)  # as outside OTEL_GPU_RANKS
     for span in calls:
         own_ms[span.name] += (ms := span.host_ms if span.gpu_ms is None else span.gpu_ms)
-        own_ms[named.get(span.parent, "code with no span")] -= ms
+        parent = recent.get(span.parent)  # a step also has the batch that was fetched before it began
+        own_ms[parent.name if parent and span.end > parent.start else "code with no span"] -= ms
         if only_steps:
             parts, times = span.lists(names.WORK_SPANS, names.WORK_MS)
             for name, part in zip([*parts, "waits"], [*times, span.amount(names.WAITED_MS)], strict=False):

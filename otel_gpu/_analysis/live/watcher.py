@@ -10,6 +10,7 @@ from itertools import chain, pairwise
 from statistics import median
 
 from otel_gpu._analysis import report
+from otel_gpu._analysis.live import crowd
 from otel_gpu._analysis.live.followers import FIRST_S, Files, Search
 from otel_gpu._analysis.live.window import Recent, Window
 from otel_gpu._analysis.model import Span
@@ -40,6 +41,8 @@ class Watcher:
         self._first, self._since, self._last = (dict[tuple[str, object], float]() for _ in range(3))
         self.run: history.Overview | None = None
         self.lives, self.findings, self.is_settled = list[Life](), Findings(), False
+        self._judged: dict[tuple[str, ...], Recent] = {}
+        self.others: list[Span] = []  # the last step of each rank that `lives` leaves out
         self.pace = "", list[float]()  # a span's name unless they are steps, and the times in order
 
     def look(self) -> None:
@@ -48,27 +51,57 @@ class Watcher:
         for batch in chain(*map(Files.read, self._files), *map(Search.read, self._searches)):
             self._window.add(*batch)
         self._lateness.append(min(60, max(0, before - self._window.trim() / 1e9)))
-        self._looked, reading = now, _read(processes.values())
+        self._looked, (sample, rest) = now, crowd.ordinary(processes.values())
+        sampled = {one.latest.rank for one in sample}
+        found, own, run = self._judge(rest)
+        # What the sample has, the rest may have too. An ending was judged from all ranks already.
+        named = (one.ranks or () for one in found.values() if one.kind not in (*_ENDINGS, "silent_rank"))
+        if not sampled.isdisjoint(chain(*named)):
+            found, own, run = self._judge(set())
+        if run:
+            self._confirm(self._lasting(found, own, run), run)
+
+    def _choose(self, rest: set[Recent]) -> report.Reading:
+        """Leaves out those of `rest` that go on. When any rank is in trouble, each one's last step counts."""
+        processes, since = self._window.processes, self._looked - HEARTBEAT_NS / 1e9
+        going = {one for one in rest if one.is_untroubled and one.read_at > since}
+        for absent in going, set[Recent]():
+            self._judged = {
+                name: one.since(one.last_call) if one in rest else one
+                for name, one in processes.items()
+                if one not in absent
+            }
+            self.others = [one.latest for one in absent]
+            reading = _read(self._judged.values())
+            members = (life for one in reading.run.attempts for life in one.members if life.rank is not None)
+            if not absent or all(life.fate == "running" and not life.reports for life in members):
+                break
+        return reading
+
+    def _judge(self, rest: set[Recent]) -> tuple[Findings, list[Recent], history.Overview | None]:
+        processes, reading = self._window.processes, self._choose(rest)
         runs = ((run[-1], history.overview(run)) for run in history.runs_of(reading.run.attempts))
         attempt, run = next((pair for pair in runs if pair[1].id.startswith(self._run_id)), (None, None))
         lives = attempt.members + attempt.launchers if attempt else []
         # Other runs, loaders' workers and replaced replicas are forgotten some time after their end.
         needed = set(self.kept(life for life in lives if life.rank is not None or life.fate == "running"))
         oldest = max((one.end for one in self.kept(lives) or processes.values()), default=0) - _LATE_NS
-        for name in [name for name, one in processes.items() if one.end < oldest and one not in needed]:
-            del processes[name]
-        if attempt and run:
-            own = self.kept(lives + attempt.helpers)
-            own += [one for one in processes.values() if not any(span.ours for span in one)]  # a framework's
-            if self.run and self.run.id != run.id:
-                self.findings, self._since, self.run = {}, {}, None
-            self.lives, self.pace = attempt.members, _pace(attempt.members, own)
-            reading = _read(own) if reading.run.attempts[1:] else reading
-            self._confirm(self._lasting(_findings(reading), own, run), run)
+        for name in [name for name, one in self._judged.items() if one.end < oldest and one not in needed]:
+            del processes[name], self._judged[name]
+        if not (attempt and run):
+            return {}, [], None
+        own = self.kept(lives + attempt.helpers)
+        own += [one for one in self._judged.values() if not any(span.ours for span in one)]  # a framework's
+        if self.run and self.run.id != run.id:
+            self.findings, self._since, self.run = {}, {}, None
+        self.lives, self.pace = attempt.members, _pace(attempt.members, own)
+        ids = [job.run_id or None for job in attempt.jobs]
+        self.others = [span for span in self.others if span.attributes.get(names.RUN_ID) in ids]
+        return _findings(_read(own) if reading.run.attempts[1:] else reading), own, run
 
     def kept(self, lives: Iterable[Life]) -> list[Recent]:
         names = dict.fromkeys(process[:4] for life in lives for process in life.aliases)
-        return [self._window.processes[name] for name in names if name in self._window.processes]
+        return [self._judged[name] for name in names if name in self._judged]
 
     def _lasting(self, found: Findings, own: list[Recent], run: history.Overview) -> Findings:
         """One checkpoint can take much of a window and little of the run. So a new cost must have slowed the

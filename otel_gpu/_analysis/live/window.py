@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import time
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -13,8 +15,11 @@ from otel_gpu._model import names
 
 #: The window has this many spans, or more for so many steps or for all that is new, but not more than the most.
 USUAL_SPANS, _STEPS, MOST_SPANS = 20_000, 12, 200_000
+#: Down to a tenth of the usual spans it holds no more than this time, so that a small job's findings clear too.
+_USUAL_NS = 120 * 10**9
 _STATUS_ROLES = (names.PROCESS_ROLE, names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE)
 _REPORTS = 20
+_ROUTINE = (names.PROCESS_START_SPAN, names.PROCESS_HEARTBEAT_SPAN)
 
 
 class Recent:
@@ -24,11 +29,23 @@ class Recent:
         self.calls: dict[int, Span] = {}
         self.status: dict[object, list[Span]] = defaultdict(list)
         self.floor, self.last_call, self.start, self.end = 0, 0, 2**63, 0
+        self.read_at = 0.0  # when its last call came, on our clock
 
     def __iter__(self) -> Iterator[Span]:
+        return chain(self.calls.values(), self._records())
+
+    def _records(self) -> Iterator[Span]:
         """A stall that was passed says nothing without the calls that ended it."""
-        yield from self.calls.values()
-        yield from (one for one in chain(*self.status.values()) if not one.is_stall or one.end > self.floor)
+        return (one for one in chain(*self.status.values()) if not one.is_stall or one.end > self.floor)
+
+    @property
+    def latest(self) -> Span:
+        """The call that came last, if it has any."""
+        return next(reversed(self.calls.values()))
+
+    @property
+    def is_untroubled(self) -> bool:
+        return all(one.name in _ROUTINE and not one.failed for one in self._records())
 
     def since(self, moment: int) -> Recent:
         """The calls from about then on. No step or request is parted, and the last step stays."""
@@ -72,6 +89,7 @@ class Window:
                 del kept[: -1 if span.role == names.PROCESS_ROLE else -_REPORTS]
             elif span.id ^ span.start not in recent.calls and _is_after(span, recent.floor):
                 recent.calls[span.id ^ span.start], recent.last_call = span, max(recent.last_call, span.end)
+                recent.read_at = time.time()
                 self._fresh, self._earliest = self._fresh + 1, min(self._earliest, span.end)
                 if is_cut:  # a step's end is preferred, and step 0 has nothing before it
                     first = span.role != names.STEP_ROLE, span.end * (span.amount(names.STEP) != 0)
@@ -86,7 +104,8 @@ class Window:
         ages = sorted(one.last_call - span.end for one in everyone for span in one.calls.values())
         counts = (sum(span.role == names.STEP_ROLE for span in one.calls.values()) for one in everyone)
         for_steps = len(ages) * _STEPS // steps if (steps := max(counts, default=0)) else 0
-        if len(ages) > (most := min(MOST_SPANS, max(USUAL_SPANS, for_steps, self._fresh * 5 // 4))):
+        usual = min(USUAL_SPANS, max(USUAL_SPANS // 10, bisect(ages, _USUAL_NS)))
+        if len(ages) > (most := min(MOST_SPANS, max(usual, for_steps, self._fresh * 5 // 4))):
             for name, one in self.processes.items():
                 self.processes[name] = one.since(one.last_call - ages[most])
         self._size, self._fresh = sum(len(one.calls) for one in everyone), 0
