@@ -369,6 +369,15 @@ def test_a_findings_trace_is_drawn_on_whichever_rank_it_is(drawn):
     assert "serve rank 6" in page.text_content("#findings .marked")
 
 
+def test_a_finding_with_no_culprit_is_drawn_on_the_ranks_that_differ_most(drawn):
+    spans = [span("backward", 0, ms, trace="1" * 32, rank=at) for at, ms in enumerate((5, 6, 7, 2, 9))]
+    page = drawn(
+        spans=spans, findings=[Finding("uneven_work", "Uneven.", "Look.", "1" * 32, span="backward")]
+    )
+    assert "ranks 1, 3 and 4" in page.text_content("#findings .about")
+    assert "backward rank 4" in page.text_content("#findings .marked")
+
+
 def test_the_page_does_not_grow_with_the_input(tmp_path):
     def size(count):
         root = span("root", 0, 10 * count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from otel_gpu._analysis import excerpts, links
@@ -33,7 +34,7 @@ def render(
     """`spool` holds the run's spans, and `jaeger` is the address of a UI that has them too."""
     findings, rows, ranks = report.findings[:_FINDINGS], report.spans[:_ROWS], report.ranks
     failures = report.failures[:_FINDINGS]
-    foci = [_finding_focus(finding, ranks) for finding in findings]
+    foci = [_finding_focus(finding, ranks, spool) for finding in findings]
     foci += [Focus(one.trace_id, one.span, one.ranks[:_RANKS] if one.ranks else ()) for one in failures]
     found = iter(_excerpts(spool, foci + [_slowest_focus(row) for row in rows]))
     gated = report.comparison and report.comparison.max_regression is not None
@@ -57,8 +58,16 @@ def render(
     )
 
 
-def _finding_focus(finding: Finding, ranks: Sequence[int]) -> Focus:
-    """The culprits, and beside them a rank that is none."""
+def _finding_focus(finding: Finding, ranks: Sequence[int], spool: Spool) -> Focus:
+    """The culprits, and beside them a rank that is none. With no culprit, the ranks that differ most in its span."""
+    if not finding.ranks and ranks[_RANKS:]:
+        ms: dict[int, float] = defaultdict(float)
+        for span in spool.spans_of([finding.trace_id]):
+            if span.name == finding.span and span.rank is not None:
+                ms[span.rank] += span.longest_ms
+        order = sorted(ms, key=ms.__getitem__, reverse=True)
+        if order[_RANKS:]:
+            return Focus(finding.trace_id, finding.span, [order[0], order[len(order) // 2], order[-1]], 1)
     culprits = (finding.ranks or [])[: _RANKS - 1]
     blamed = set(finding.ranks or ())
     others = [rank for rank in ranks if rank not in blamed][: 1 if culprits else _RANKS]
