@@ -13,17 +13,16 @@ from otel_gpu._analysis.model import amount
 from otel_gpu._analysis.results import Finding
 from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, Life
 from otel_gpu._model import names
-from otel_gpu._util.text import ABSENT, duration, plain, table, width
+from otel_gpu._util.text import ABSENT, counted, duration, plain, table, width
 
 
 def pace(watcher: Watcher) -> str:
     name, times = watcher.pace
     if not (times := times[-100 if name else -10 :]):
         return ""
-    which = (
-        f"calls of {name}" if name else f"steps, up to {max(one.last_step or 0 for one in watcher.lives)},"
-    )
-    return f"The last {len(times)} {which} took {duration(median(times))} (median), at most {duration(max(times))}."
+    which = f" of {name}" if name else f", up to {max(one.last_step or 0 for one in watcher.lives)},"
+    which = counted(len(times), "call" if name else "step") + which
+    return f"The last {which} took {duration(median(times))} (median), at most {duration(max(times))}."
 
 
 def finding(one: Finding) -> list[str]:
