@@ -2,6 +2,7 @@
 
 import pytest
 
+from otel_gpu._util import processes
 from tests.analysis.samples import report, request, span, write
 
 STEP_MS = 10
@@ -107,3 +108,53 @@ def test_a_failed_step_is_blamed_on_the_rank_where_it_began(tmp_path):
     ]
     (found,) = findings(tmp_path, calm(), steps)
     assert (found["kind"], found["ranks"]) == ("crash", [1]) and "KeyError: 'w'" in found["summary"]
+
+
+def process(pid, seconds, lineage, rank=None, by=None, spans=()):
+    """It has a heartbeat every ten seconds, and ends `by` that at the last."""
+    more = {"otel_gpu.role": "process", "otel_gpu.process.lineage": lineage}
+    records = [span("otel_gpu.process.heartbeat", 1000 * at, 0, rank=rank, more=more) for at in seconds]
+    if by:
+        more["otel_gpu.process.ended_by"] = by
+        records.append(span("otel_gpu.process.end", 1000 * seconds[-1] + 1, 0, rank=rank, more=more))
+    return request([*records, *spans], pid=pid)
+
+
+def verdict(tmp_path, *processes):
+    found = report(write(tmp_path / "spans.jsonl", *processes))
+    return [run["state"] for run in found["runs"]], [
+        (one["kind"], one["summary"]) for one in found["findings"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("front", "worker", "frozen"),
+    [
+        (range(0, 100, 10), [0, 10], True),
+        (range(0, 100, 10), range(0, 90, 10), False),  # idle
+        ([*range(0, 70, 10), 900], range(0, 70, 10), False),  # suspended together, and one has woken first
+    ],
+)
+def test_a_lone_worker_that_sends_nothing_is_frozen(tmp_path, monkeypatch, front, worker, frozen):
+    monkeypatch.setattr(processes, "is_alive", lambda name: True)
+    states, found = verdict(tmp_path, process(1, front, "a"), process(2, worker, "b,a", 0, spans=[fold(0)]))
+    assert states == ["running"]
+    assert [(kind, "Rank 0 sent nothing for 80.0 s" in text) for kind, text in found] == [
+        ("hang", True)
+    ] * frozen
+
+
+@pytest.mark.parametrize(("last", "kinds"), [(10, ["hang"]), (80, [])])
+def test_a_worker_is_still_frozen_once_its_engine_has_killed_it(tmp_path, last, kinds):
+    kill = span("otel_gpu.stopped", 85_000, more={"otel_gpu.role": "stopped", "otel_gpu.stopped.pids": "2"})
+    front = process(1, range(0, 300, 10), "a", by="exit", spans=[kill])
+    _, found = verdict(tmp_path, front, process(2, range(0, last + 1, 10), "b,a", 0, spans=[fold(0)]))
+    assert [kind for kind, _ in found] == kinds
+
+
+@pytest.mark.parametrize(("crash_s", "state"), [(10, "crashed"), (12, "terminated")])
+def test_a_scheduler_is_blamed_if_it_crashed_before_its_workers_ended(tmp_path, crash_s, state):
+    scheduler = process(1, [0, crash_s], "a", by="exception")
+    states, found = verdict(tmp_path, scheduler, process(2, [0, 11], "b,a", 0, "SIGTERM", [fold(0)]))
+    assert states == [state]
+    assert [text for _, text in found] == ["Process 1 on node0 crashed."] * (state == "crashed")

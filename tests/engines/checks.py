@@ -123,6 +123,12 @@ class AnyServer:
         assert generate["attributes"]["otel_gpu.cancelled"] and generate["status"] == "UNSET"
         assert 0 < generate["attributes"]["gen_ai.usage.output_tokens"] < 500
 
+    def test_a_request_that_meets_its_stop_string_is_not_cancelled(self, server, model):
+        stop = greedy(model, prompt(9), 4)[-1]
+        answer = server.complete(prompt(9), 400, number := next(_traces), stop=[stop], ignore_eos=False)
+        found = one(trace_of(server, number), "generate")["attributes"]
+        assert answer["choices"][0]["finish_reason"] == "stop" and "otel_gpu.cancelled" not in found
+
     def test_the_histograms_count_the_requests(self, server, metrics):
         together(server, 1, 5, 3)
         wanted = ("gen_ai.server.time_to_first_token", "gen_ai.server.time_per_output_token")

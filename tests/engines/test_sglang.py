@@ -1,5 +1,6 @@
 """SGLang's server, whose tests run in order and end it."""
 
+import os
 import signal
 import time
 
@@ -34,3 +35,18 @@ class TestServer(checks.AnyServer):
         assert named(spans, "engine.step")[-1]["end"] > named(spans, "decode")[-1]["start"]
         assert [run["state"] for run in found["runs"]] == ["terminated"]
         assert not {each["kind"] for each in found["findings"]} & {"hang", "silent_rank", "crash"}
+
+
+def test_its_own_tracing_goes_on_and_an_error_of_its_scheduler_is_named(tmp_path, model, receiver):
+    own = ["--enable-trace", "--otlp-traces-endpoint", receiver.grpc().removeprefix("http://")]
+    with servers.Server("sglang", tmp_path, model, *FLAGS.split(), *own) as server:
+        (generate,) = checks.together(server, 1, 5, 3)
+        server.wait_until(lambda: "prefill_forward" in receiver.names, 60)
+        os.kill(generate["resource"]["process.pid"], signal.SIGUSR2)
+        server.process.wait(120)
+    assert not {"generate", "queue", "engine.step"} & set(receiver.names)
+    found = report(server.folder)
+    assert [run["state"] for run in found["runs"]] == ["crashed"]
+    assert (
+        found["findings"][0]["kind"] == "crash" and "KeyError: 'planted'" in found["findings"][0]["summary"]
+    )

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import cudasim
 from tests.analysis.samples import report
 from tests.engines import checks, servers
 from tests.engines.checks import findings, together
@@ -111,3 +112,38 @@ def test_the_offline_engine_with_its_own_tracing_on(tmp_path, model, receiver):
     assert receiver.names.count("llm_request") == 2
     assert not {"generate", "queue", "engine.step"} & set(receiver.names)
     assert ["exited with status 7" in each["summary"] for each in stoppages(run)] == [True]
+
+
+# On a CPU the cache has a given size. On a GPU it gets what this measurement of a first pass leaves.
+SIZING = """
+import torch
+import otel_gpu
+from vllm.utils.mem_utils import MemorySnapshot, memory_profiling
+
+class Model(torch.nn.Module):
+    def forward(self, mib):
+        torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+
+torch.zeros(1, device="cuda")
+before = MemorySnapshot(device="cuda:0")
+weights = torch.nn.Linear(1024, 1024).cuda()
+with torch.no_grad(), memory_profiling(before) as found:
+    for mib in (300, 20):  # the second span resets the allocator's peak
+        with otel_gpu.span("pass"):
+            Model()(mib)
+print("sizes", found.torch_peak_increase >> 20, found.non_kv_cache_memory)
+"""
+
+
+@pytest.mark.gpu
+def test_the_memory_that_is_left_for_the_cache_is_as_untraced(tmp_path):
+    (script := tmp_path / "sizing.py").write_text(SIZING)
+    cuda, sizes = cudasim.environment() | {"CUDA_VISIBLE_DEVICES": None}, []
+    for home, off in ((tmp_path / "plain", {"OTEL_SDK_DISABLED": "true"}), (tmp_path / "traced", {})):
+        with servers.Launch("vllm", home, [script], not off, **cuda, **off) as run:
+            assert run.process.wait(300) == 0, run.output
+        sizes.append(run.output.partition("sizes ")[2].split()[:2])
+    assert sizes[0] == sizes[1] and sizes[0][0] == "300"
+    assert ["gpu.memory.peak_bytes" in each["attributes"] for each in named(run.spans(), "pass")] == [
+        True
+    ] * 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from otel_gpu._analysis import phrases
@@ -62,10 +62,11 @@ class Endings(Analysis):
         section = Section("stalls", "Stall reports", [Text(list(_stall_lines(stalls)))]) if stalls else None
         return Result(findings, section, self._unknowns, {"stalls": stalls})
 
+    def _seen(self, lives: Iterable[Life]) -> list[LastSeen]:
+        return [last_seen.find(life, self._failures.get((life.rank, life.process))) for life in lives]
+
     def _findings(self, attempt: Attempt) -> Iterator[Finding]:
-        everyone = [
-            last_seen.find(life, self._failures.get((life.rank, life.process))) for life in attempt.deciding
-        ]
+        everyone = self._seen(attempt.deciding)
         causes = Causes(everyone)
         fates: dict[str, list[LastSeen]] = defaultdict(list)
         for one in everyone:
@@ -100,6 +101,10 @@ class Endings(Analysis):
             yield stuck
         elif hangs := list(self._hangs(everyone, causes)):
             yield from hangs
+        elif frozen := attempt.frozen():
+            yield causes.frozen(self._seen(frozen), min(frozen.values()) / 1e6)
+        elif launchers := attempt.crashed_first():
+            yield causes.crash(self._seen(launchers[-1:]))
         elif fates["vanished"]:
             yield causes.vanished(fates["vanished"])
         elif causes.victims and not (signalled := attempt.signalled_first()):

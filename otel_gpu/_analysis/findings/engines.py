@@ -24,6 +24,7 @@ _LONG = 4  # a prompt is long beside one that is so many times shorter
 _MIN_STEPS, _SLOW_RANK = 20, 0.15
 _STAGES = (names.QUEUE_SPAN, names.PREFILL_SPAN, names.DECODE_SPAN)
 _FULL = 0.8
+_ENDS = ("crash", "hang", "silent_rank")  # all follow from a step that failed
 
 
 @dataclass(eq=False, slots=True)
@@ -79,8 +80,8 @@ class Engines(Analysis):
         vague = [("errors", names.ENGINE_STEP_SPAN)]
         vague += [("slow_calls", names.GENERATE_SPAN), ("overload", names.QUEUE_SPAN)] * bool(found)
         run.findings[:] = [one for one in run.findings if (one.kind, one.span) not in vague]
-        if self._failed and not any(one.kind in ("crash", "out_of_memory") for one in run.findings):
-            run.findings[:] = [one for one in run.findings if one.kind not in ("hang", "silent_rank")]
+        if self._failed and not any(one.kind == "out_of_memory" for one in run.findings):
+            run.findings[:] = [one for one in run.findings if one.kind not in _ENDS]
             found.append(_crash(run, self._failed))
         return Result(found)
 

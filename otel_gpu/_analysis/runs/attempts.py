@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, Fate, Life
+from otel_gpu._analysis.runs.lives import HEARTBEAT_NS, MINUTE_OF_BEATS, Fate, Life
 from otel_gpu._analysis.training.jobs import Job
 from otel_gpu._model import names
 
@@ -66,9 +66,36 @@ class Attempt:
             lives = [life for life in lives if life.end > end - _SILENCE_NS] or lives
         victims = [life for life in lives if life.is_victim]
         fates = {life.fate for life in lives if not life.is_victim}
-        if victims and "vanished" not in fates and not self.signalled_first():
+        if self.crashed_first() or (victims and "vanished" not in fates and not self.signalled_first()):
             return "crashed"
         return min(fates, key=_FATES.index)
+
+    def crashed_first(self) -> list[Life]:
+        """The launchers that crashed while their host's members were alive, as an engine's scheduler can."""
+        crashed = [life for life in self.launchers if life.fate == "crashed"]
+        ends = [(life.process.host, max(life.end, life.dismissed)) for life in self.members]
+        return [
+            one
+            for one in crashed
+            if one.end < min((end for host, end in ends if host == one.process.host), default=0)
+        ]
+
+    def frozen(self) -> dict[Life, int]:
+        """Those that did traced work and then fell silent without ending, with the nanoseconds since.
+
+        Its neighbours' heartbeats are counted, so a job that was suspended as a whole is not frozen.
+        """
+        beating: dict[str, list[int]] = {}  # by host
+        for life in self.members + self.launchers + self.helpers:
+            if len(life.beats) == MINUTE_OF_BEATS:
+                beating[life.process.host] = max(beating.get(life.process.host, []), life.beats)
+        found = {}
+        for life in self.members + self.launchers:
+            beats = beating.get(life.process.host, [0])
+            until = beats[-1] if life.fate == "running" and beats[0] > life.end else life.dismissed
+            if life.records and not life.text(names.ENDED_BY) and until - life.end > 5 * HEARTBEAT_NS:
+                found[life] = until - life.end
+        return found
 
     def signalled_first(self) -> list[Life]:
         """The members that got their signal before any failed, and so not from the launcher, in answer."""

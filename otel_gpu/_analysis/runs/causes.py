@@ -114,6 +114,18 @@ class Causes:
             "silent_rank", summary + self._followers(), ADVICE["silent_rank"], gone, first, step
         )
 
+    def frozen(self, some: Sequence[LastSeen], ms: float) -> Finding:
+        alive = all(one.life.alive or one.life.dismissed for one in some)
+        summary = (
+            f"{self._who(some)} sent nothing for {duration(ms)}, while other processes of the run did: "
+            f"{'alive, but frozen' if alive else 'frozen or dead'}."
+        )
+        advice = (
+            f"Look at it with `ps -o stat,wchan {some[0].life.process.pid}` and `py-spy dump`: SIGSTOP, a debugger, "
+            "a stuck driver and C code that holds the GIL all stop a whole process."
+        )
+        return self._finding("hang", summary, advice, some, some[0], None)
+
     def unexplained(self) -> Finding:
         """Only victims are known."""
         first = min(self.victims, key=lambda one: one.life.end + one.life.offset)
@@ -168,7 +180,7 @@ class Causes:
     def _who(self, some: Sequence[LastSeen]) -> str:
         if None not in (ranks := {one.life.rank for one in some}):
             return phrases.ranks({rank or 0 for rank in ranks}).capitalize()
-        if len(self._everyone) == 1:
+        if list(self._everyone) == list(some[:1]):
             return "The program"
         return f"Process{'es' * bool(some[1:])} " + phrases.listed(
             [f"{one.life.process.pid} on {one.life.process.host}" for one in some]

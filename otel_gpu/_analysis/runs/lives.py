@@ -17,6 +17,7 @@ from otel_gpu._util import processes
 Fate = Literal["running", "finished", "crashed", "terminated", "vanished", "unknown"]
 Key = tuple[int | None, Process]
 HEARTBEAT_NS = 10 * 10**9
+MINUTE_OF_BEATS = 7
 _REPORTS = 20
 #: How long NCCL's watchdog may take to end a process, after a timeout or an error.
 _ABORT_NS = 600 * 10**9
@@ -39,7 +40,8 @@ class Life:
     alive: bool | None = None  # known only on its own host
     offset: int = 0  # from its clock to that of the ranks that it trained with
     fate: Fate = "unknown"
-    dismissed: bool = False  # it was alive until its engine, in stopping, killed it
+    dismissed: int = 0  # when its engine, in stopping, found it alive and killed it
+    beats: list[int] = field(default_factory=list)  # the times of its records of the last minute
 
     def text(self, key: str) -> str:
         return str(self.record.attributes.get(key, "")) if self.record else ""
@@ -78,7 +80,7 @@ class Life:
     def ended_by(self) -> str:
         """A process that is killed while it answers SIGTERM may have sent no more than its report of that."""
         stopped = any(report.attributes.get(names.STOPPED_BY) == "SIGTERM" for report in self.reports)
-        return self.text(names.ENDED_BY) or "SIGTERM" * (stopped or self.dismissed)
+        return self.text(names.ENDED_BY) or "SIGTERM" * bool(stopped or self.dismissed)
 
     @cached_property
     def error(self) -> tuple[str, str]:
@@ -172,6 +174,7 @@ class Lives:
                 # Asked now, so that a process which ends while its spans are read does not seem to vanish.
                 life = self._recorded[key] = Life(span.process, alive=processes.is_alive(name))
             life.aliases.add(span.process)
+            life.beats = sorted({*life.beats, span.end})[-MINUTE_OF_BEATS:]
             born = span.start - int(1e6 * (span.amount(names.PROCESS_AGE_MS) or 0))
             life.start = min(life.start, born if born >= 0 else span.start)
             if span.failed and span.name == names.PROCESS_HEARTBEAT_SPAN:
@@ -210,7 +213,7 @@ class Lives:
                     life.records, life.process = records, process
         for life in self._recorded.values():
             killed = self._dismissed.get((life.process.host, life.process.pid), 0)
-            life.dismissed = life.start < killed < life.end + _ABORT_NS
+            life.dismissed = killed * (life.start < killed < life.end + _ABORT_NS)
             if not life.alive and (fault := self._faults.get(life.text(names.PROCESS_LINEAGE))):
                 life.add_fault(fault)
         return found

@@ -291,11 +291,8 @@ class Steps:
                 self._unresolved.pop(step, None)
 
     def add(self, step: _Step, span: FinishedSpan) -> None:
+        step.returned &= span.gpu.unmeasured != "timeout"
         self._unresolved.pop(step, None)
-        if (
-            step is self._stalled[0] and step.returned and span.gpu.unmeasured != "timeout"
-        ):  # it was only slow
-            watchdog.export(names.STOPPED_SPAN, span.end_ns, None, "", {names.STOPPED_BY: "exit"})
         own_ms = (span.end_ns - span.start_ns - step.waited_ns) / 1e6
         figures = dict(zip(_PLANNED, step.plan[2], strict=True))
         figures |= {names.ENGINE_HOST_MS: own_ms, names.ENGINE_STEPS: 1}
@@ -328,12 +325,20 @@ class Steps:
         if self._fold is not None and not self._unresolved and now - self._last_end > 2e8:
             resolver.run(self.flush)
             resolver.run(lambda: lifecycle.deliver(0))
-        for step, thread in list(self._unresolved.items())[:1]:
+        # The thread that reports a stall also takes it back, so that the two can't pass each other.
+        if (slow := self._stalled[0]) is not None and slow not in self._unresolved:
+            self._stalled = None, 0
+            if slow.returned:
+                watchdog.export(names.STOPPED_SPAN, slow.end_ns, None, "", {names.STOPPED_BY: "exit"})
+        under_way = [
+            each for each in list(self._unresolved.items()) if not each[0].end_ns or each[0].gpu.segment
+        ]
+        for step, thread in under_way[:1]:
             waited = (now - step.start_ns) / 1e9
             if waited >= (self._stalled[1] if self._stalled[0] is step else STALL_S):
                 self._stalled = step, 2 * waited
                 self._report(step, waited, watchdog.stack_of(thread))
-        return 0.25 if self._fold or self._unresolved else None
+        return 0.25 if self._fold or self._unresolved or self._stalled[0] else None
 
     def _report(self, step: _Step, waited: float, stack: str) -> None:
         resolver.run(self.flush)
@@ -415,6 +420,23 @@ class Engine(Instrumentation):
         result = self.run(original, args, kwargs)
         self.steps.end()
         return result
+
+    def vital(self, action: Function = lambda *_: None) -> Around:
+        """As `before`, for a call that the process does not outlive if it fails. The engine hides that error."""
+        call = self.before(action)
+
+        def around(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            try:
+                return call(original, args, kwargs)
+            except Exception as error:
+                with self.guard:
+                    components.tell_each(lambda each: each.ending())  # the last record takes this error
+                    for key in list(self.requests.open):
+                        self.requests.finish(key, type(error).__name__)
+                    lifecycle.deliver(_DELIVERY_S)
+                raise
+
+        return around
 
     def take_process(self, *_: object) -> None:
         """The engine has this process to itself."""

@@ -33,13 +33,15 @@ class Vllm(Engine):
         yield f"{_ENGINE}.async_llm", "AsyncLLM.add_request", self._receive
         yield f"{_ENGINE}.llm_engine", "LLMEngine.add_request", self._receive
         yield f"{_ENGINE}.output_processor", "OutputProcessor.add_request", self.before(_send)
-        yield f"{_ENGINE}.core", "EngineCoreProc.__init__", self.before(self.take_process)
+        yield f"{_ENGINE}.output_processor", "OutputProcessor.process_outputs", self.after(_mark_stopped)
+        yield f"{_ENGINE}.core", "EngineCoreProc.__init__", self.vital(self.take_process)
+        yield f"{_ENGINE}.core", "EngineCoreProc.run_busy_loop", self.vital()
         yield f"{_ENGINE}.core", "EngineCore.__init__", self.run  # no span while it sizes its cache
-        yield "vllm.v1.executor.multiproc_executor", "WorkerProc.__init__", self.before(self.take_process)
+        yield "vllm.v1.executor.multiproc_executor", "WorkerProc.__init__", self.vital(self.take_process)
         yield _SCHEDULER, "Scheduler.add_request", self.before(self._admit)
         yield _SCHEDULER, "Scheduler.schedule", self.after(self._schedule)
         yield _SCHEDULER, "Scheduler.update_from_output", self.after(self._update)
-        yield _SCHEDULER, "Scheduler.finish_requests", self.after(self._update)
+        yield _SCHEDULER, "Scheduler.finish_requests", self.after(self._abort)
         yield _WORKER, "Worker.execute_model", self._execute
         yield _WORKER, "Worker.sample_tokens", self.run_last
 
@@ -76,6 +78,12 @@ class Vllm(Engine):
             reason = str(self.requests.open[key].handle.get_finished_reason())
             self.requests.finish(key, reason if reason == "error" else None, cancelled=reason == "abort")
 
+    def _abort(self, result: object, scheduler: Any, keys: object = None, *_: object) -> None:
+        for key in keys if isinstance(keys, list) else ():
+            if key.startswith(KEY):
+                self.requests.finish(key.removeprefix(KEY))
+        self._update(result, scheduler)
+
     def _execute(self, original: Function, args: Args, kwargs: Kwargs) -> Any:
         """A step that gives no result here goes on in `sample_tokens`."""
         goes_on = False
@@ -97,6 +105,14 @@ def _keep_endpoint(*_: object) -> None:
 
 def _send(processor: object, request: Any, *_: object) -> None:
     request.trace_headers = {**(request.trace_headers or {}), KEY: _ticket(request)}
+
+
+def _mark_stopped(outputs: Any, *_: object) -> None:
+    """The front end finds stop strings, and aborts those requests just as it does the cancelled ones.
+
+    A second id tells them apart. The scheduler ignores an id that it does not know.
+    """
+    outputs.reqs_to_abort += [KEY + key for key in outputs.reqs_to_abort]
 
 
 def _ticket(request: Any) -> str:

@@ -3,6 +3,7 @@
 They know no speculative decoding, sliding window, ALiBi or seed of a request's own.
 """
 
+import signal
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from vllm.platforms.interface import CpuArchEnum
 #: A test writes here a rank or `all`, the seconds to lose in each layer, and maybe the fewest tokens for that.
 FAULT = Path("fault").absolute()
 OPERATORS = []
+signal.signal(signal.SIGUSR2, lambda *_: {}["planted"])  # a test's way to raise an error between two steps
 
 
 def operator(function):
