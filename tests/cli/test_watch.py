@@ -217,6 +217,15 @@ def test_a_lasting_cost_is_found_in_the_end_of_a_long_file(scene, monkeypatch):
     assert 0 < len(kept.calls) < 100 and len(kept.calls) % 3 == 0
 
 
+def test_a_burst_that_overfills_the_window_leaves_each_rank_its_steps(scene, monkeypatch):
+    monkeypatch.setattr(window, "MOST_SPANS", 400)
+    job = live.Job(20, 0, NEVER, BEGAN)
+    for _ in range(30):
+        scene.write(*job.step())
+    scene.look(job.elapsed_s)
+    assert min(len(one.calls) for one in scene.watcher.kept(scene.watcher.lives)) >= 11
+
+
 def test_a_bad_step_in_a_burst_is_judged_and_stays_the_first(scene):
     def write(numbers):
         scene.write(*(step(n, n / 10, **{"training.nonfinite": n >= 20 or None})[0] for n in numbers))

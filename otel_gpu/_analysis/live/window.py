@@ -102,8 +102,8 @@ class Window:
         """All keep as long a time, up to their own last call. Gives the earliest end among the calls that were new."""
         everyone = self.processes.values()
         ages = sorted(one.last_call - span.end for one in everyone for span in one.calls.values())
-        counts = (sum(span.role == names.STEP_ROLE for span in one.calls.values()) for one in everyone)
-        for_steps = len(ages) * _STEPS // steps if (steps := max(counts, default=0)) else 0
+        counts = [sum(span.role == names.STEP_ROLE for span in one.calls.values()) for one in everyone]
+        for_steps = len(ages) * _STEPS * sum(map(bool, counts)) // (sum(counts) or 1)
         usual = min(USUAL_SPANS, max(USUAL_SPANS // 10, bisect(ages, _USUAL_NS)))
         if len(ages) > (most := min(MOST_SPANS, max(usual, for_steps, self._fresh * 5 // 4))):
             for name, one in self.processes.items():
