@@ -38,13 +38,14 @@ from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.runs import history
 from otel_gpu._analysis.runs.attempts import Attempt
 from otel_gpu._analysis.runs.history import Overview
+from otel_gpu._analysis.runs.lives import HEARTBEAT_NS
 from otel_gpu._analysis.service.traffic import Traffic
 from otel_gpu._analysis.spool import Spool
 from otel_gpu._analysis.store import Role
 from otel_gpu._analysis.summary import Row as Row
 from otel_gpu._analysis.summary import Times as Times
 from otel_gpu._model import names
-from otel_gpu._util.text import counted
+from otel_gpu._util.text import counted, duration
 
 #: In the order in which they finish, which is also that of their sections.
 ANALYSES: tuple[type[Analysis], ...] = (
@@ -187,6 +188,10 @@ def build(
     if last or query.since_s:
         part = counted(last, "step") if last else timedelta(seconds=round(query.since_s or 0))
         report = dataclasses.replace(report, part=f", in the last {part}")
+    elif (gone_ns := reading.gone_ns()) > 2 * HEARTBEAT_NS:
+        report = dataclasses.replace(
+            report, part=f"; the run's first {duration(gone_ns / 1e6)} are not in the source"
+        )
     known = {(one.kind, one.span) for one in report.findings}
     return report.with_findings(one for one in across if (one.kind, one.span) not in known)
 
@@ -226,6 +231,7 @@ class Reading:
 
     def __init__(self, spans: Iterable[Span]) -> None:
         self.run, self._analyses, others = Run(), [make() for make in ANALYSES], Counter[Process]()
+        self._first_status = 2**63
         feed = _feeder(self.run, self._analyses)
         with contextlib.closing(Spool()) as requests:
             for span in spans:
@@ -235,6 +241,7 @@ class Reading:
                         requests.add(span)
                 elif span.role in _STATUS_ROLES:
                     self.run.lives.add_status(span)
+                    self._first_status = min(self._first_status, span.start)
                     for analysis in self._analyses:
                         analysis.add_status(span)
                 elif span.attributes.get(names.TIMELINE) is not True:
@@ -243,6 +250,13 @@ class Reading:
                 del others[span.process]  # its framework's other spans are no other program's either
                 feed(span)
         self.others = others.total()
+
+    def gone_ns(self) -> int:
+        """How long the run had lasted before its first span that is left, as when old files were deleted."""
+        first = min([self._first_status, *(records.start for records in self.run.store.processes.values())])
+        return first - min(
+            (one.start for attempt in self.run.attempts for one in attempt.members), default=first
+        )
 
     def across(self, runs: Sequence[Sequence[Attempt]]) -> list[Finding]:
         """Compares the first run with those of its service shortly before it, on other hosts or with other versions."""

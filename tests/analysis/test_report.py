@@ -233,3 +233,11 @@ def test_the_last_steps_are_judged_without_the_earlier_ones(tmp_path):
     assert {row["count"] for row in last["spans"] if row["name"] in ("step", "dataloader")} == {4 * 10}
     assert "on 4 ranks, in the last 10 steps" in cli("report", path, "--last", 10).out
     assert report(path, "--last", 1000) == report(path)
+
+
+@pytest.mark.parametrize(("age_ms", "said"), [(0, False), (70_000, True)])
+def test_it_says_when_the_start_of_a_run_is_gone(tmp_path, age_ms, said):
+    record = {"otel_gpu.role": "process", "otel_gpu.process.age_ms": age_ms}
+    spans = [span("otel_gpu.process.heartbeat", more=record), span("work", 5)]
+    text = cli("report", write(tmp_path / "spans.jsonl", request(spans))).out
+    assert ("the run's first 70.0 s are not in the source" in text) == said

@@ -54,8 +54,10 @@ def findings(account: Account) -> Iterator[Finding]:
         if first is None:
             summary += f" The first was at {since}."
         else:
-            length = "since" if last >= starts[-1] else f"until {phrases.moment(last / 1e6)}"
-            summary += f" That began at {since}, and {phrases.percent(during / count)} have failed {length}."
+            failing = (
+                "have failed since" if last >= starts[-1] else f"failed until {phrases.moment(last / 1e6)}"
+            )
+            summary += f" That began at {since}, and {phrases.percent(during / count)} {failing}."
         for field, title in (("host", "on host"), ("version", "with service.version")):
             own, all_ = (
                 {getattr(one, field) for one in each}
