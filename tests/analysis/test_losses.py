@@ -299,3 +299,48 @@ def test_time_between_steps_that_a_busy_host_explains_is_not_the_codes(core_wait
         trace.work("forward", 100)
         trace.step(lambda _: {names.HOST_CORE_WAIT_MS: core_wait_ms}, between=[20])
     assert [one.kind for one in trace.report.findings] == expected
+
+
+@pytest.mark.parametrize(
+    ("frames", "untraced"),
+    [
+        ({"<module> (train.py:8), GPU busy": 100, "log (train.py:9)": 60}, 0.375),
+        ({"cuda.synchronize (train.py:8), GPU busy": 100, "log (train.py:9)": 60}, 0.375),
+        ({"cuda.synchronize (train.py:8)": 36, "log (train.py:9)": 24}, 0.15),
+        ({"cuda.synchronize (train.py:8)": 60}, 0),
+    ],
+)
+def test_a_line_that_waits_for_the_gpu_is_not_the_code_between_steps(frames, untraced):
+    trace, times = Trace(), list(frames.values())
+    samples = {names.SAMPLED_FRAMES: list(frames), names.SAMPLED_MS: times, names.SAMPLED_BETWEEN_MS: times}
+    for _ in range(10):
+        trace.work(None, 60)
+        trace.work("forward", 100)
+        trace.step(lambda _: samples, between=[60])
+    report = trace.report
+    assert report.json["budget"].shares["untraced"] == pytest.approx(untraced)
+    found = [(one.share, "in log() at train.py:9" in one.summary) for one in report.findings]
+    assert found == [(pytest.approx(untraced), True)] * bool(untraced)
+    assert ("waits in cuda.synchronize() at" in " ".join(" ".join(terminal.render(report)).split())) == (
+        untraced < 0.3
+    )
+
+
+def test_work_that_steps_with_no_gpu_time_left_queued_is_no_pause():
+    trace = Trace()
+    for step in range(20):
+        trace.work("forward", 1 if step % 4 == 3 else 100)
+        trace.step(lambda _, step=step: {names.GPU_UNMEASURED: "backlog"} if step % 4 == 3 else {})
+        trace.work(None, 99 * (step % 4 == 3))
+        trace.starts = list(trace.now)
+    report = trace.report
+    assert (report.findings, report.json["budget"].mean_iteration_ms) == ([], 100)
+    assert ["unknown in 9 steps of 20" in one for one in report.unknowns] == [True]
+
+
+@pytest.mark.parametrize("slow", [[20], range(4, 40, 5), range(16)])
+def test_steps_that_are_slow_only_at_times_are_noted_with_their_span(slow):
+    report = train(lambda step, _: 49 + 900 * (step in slow))
+    text = " ".join(" ".join(terminal.render(report)).split())
+    assert report.findings == []
+    assert "in place of 100 ms" in text and "The most extra work is in forward." in text

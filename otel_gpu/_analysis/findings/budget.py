@@ -19,7 +19,8 @@ from otel_gpu._analysis.training.culprits import KINDS, MIN_DELAY_MS
 from otel_gpu._analysis.training.curves import StepValues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
 from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
-from otel_gpu._analysis.training.places import BETWEEN_STEPS, CATEGORIES, LOADER_START
+from otel_gpu._analysis.training.places import CATEGORIES, LOADER_START, Places
+from otel_gpu._analysis.training.sweep import Iteration
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
@@ -95,6 +96,8 @@ class _Account:
                         self.times[place] += ms / len(ranks)
         self.counted = [position for each in self.positions.values() for position in each]
         self.main_loop = max(self.loops, key=lambda name: sum(self.loops[name][1]), default="")
+        #: A part of the time between steps can be the GPU's, on work that is in no span of the step's stream.
+        self.function, self.synchronize, self.on_gpu = clues.between_steps(_some_iterations(job, self))
 
 
 class WallTime(Analysis):
@@ -126,7 +129,12 @@ class WallTime(Analysis):
             return Result()
         account = accounts[job]
         unknowns = []
-        if len(account.counted) < _MIN_ITERATIONS:
+        if unmeasured := max(track.unmeasured for track in job.tracks.values()):
+            unknowns.append(
+                f"The GPU's time is unknown in {counted(unmeasured, 'step')} of {len(job):,}, which the wall time "
+                "leaves out. Where spans say `backlog`, make fewer in a step, or wait for the GPU after each."
+            )
+        elif len(account.counted) < _MIN_ITERATIONS:
             unknowns.append(f"What slows the steps cannot be told from fewer than {MIN_STEPS} finished ones.")
         if job.sampled:
             unknowns.append(
@@ -142,6 +150,8 @@ class WallTime(Analysis):
         budget = self._budget(job, account)
         curves = self._values.curves(job, budget.step_name, *account.loops[budget.step_name])
         lines = [run.which(job) + _describe(budget, account), *_own_code(job, account)]
+        if not (findings or any(one.costly for one in run.losses[job].culprits)):
+            lines += pace.slow_steps(job, run.losses[job], account.positions[account.main_loop])
         blocks = Text(lines), Shares(budget.shares), Curves(curves)
         return Result(findings, Section("budget", "Wall time", blocks), unknowns, {"budget": budget})
 
@@ -153,6 +163,8 @@ class WallTime(Analysis):
             totals[job.places[place].category] = totals.get(job.places[place].category, 0) + ms
         if job.blind:
             totals["compute"] += totals.pop("communication")
+        totals["compute"] += account.on_gpu * totals["untraced"]
+        totals["untraced"] *= 1 - account.on_gpu
         total = sum(totals.values())
         per_second = 1000 / fmean(times)
         per_step = {rate: self._values.per_step(job, name, rate) for rate in _RATES}
@@ -186,6 +198,8 @@ class WallTime(Analysis):
 
     def _cost(self, job: Job, losses: Losses, account: _Account, category: str) -> Finding | None:
         saved, steps = losses.saved[category], len(account.counted)
+        if category == "untraced":
+            saved = [ms * (1 - account.on_gpu) for ms in saved]
         places = [
             (ms, job.places[at]) for at, ms in account.times.items() if job.places[at].category == category
         ]
@@ -204,9 +218,10 @@ class WallTime(Analysis):
         if category == "untraced":
             if share < MIN_CORE_SHARE and account.core_wait_ms > total:  # the code may only have had no core
                 return None
-            function = _function(job, account, BETWEEN_STEPS)
-            why = f", mostly in {function}" * bool(function)
-            advice = advice if function else f"Look at what the loop does there, such as logging. {advice}"
+            if account.function:
+                why = f", mostly in {account.function}"
+            else:
+                advice = f"Look at what the loop does there, such as logging. {advice}"
         summary = (
             f"{subject} takes {phrases.percent(share)} of the time, {duration(median(large))} {when}{why}."
         )
@@ -223,15 +238,20 @@ class WallTime(Analysis):
         return ""
 
 
-def _function(job: Job, account: _Account, span: str) -> str:
+def _some_iterations(job: Job, account: _Account) -> Iterator[Iteration]:
     ranks, positions = clues.spread(sorted(job.detailed), 4), clues.spread(account.counted, 2000)
-    return clues.function(span, job.iterations(ranks, positions))
+    return job.iterations(ranks, positions)
 
 
 def _own_code(job: Job, account: _Account) -> Iterator[str]:
     share = account.times[job.places.step(name := account.main_loop)] / account.wall_ms
-    if share >= MIN_SHARE and (function := _function(job, account, name)):
+    if share >= MIN_SHARE and (function := clues.function(name, _some_iterations(job, account))):
         yield f"{phrases.percent(share)} of it is in the step but in no other span, mostly in {function}."
+    if (share := account.on_gpu * account.times[Places.BETWEEN] / account.wall_ms) >= MIN_SHARE:
+        yield (
+            f"{phrases.percent(share)} of it is GPU work between steps or on another stream, for which the host "
+            f"waits in {account.synchronize}."
+        )
 
 
 def _describe(budget: Budget, account: _Account) -> str:

@@ -13,11 +13,13 @@ from otel_gpu._analysis.training import clues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
 from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
 from otel_gpu._analysis.training.places import BETWEEN_STEPS
+from otel_gpu._analysis.training.survey import usual
 from otel_gpu._analysis.training.sweep import Iteration
 from otel_gpu._util.text import duration
 
 #: A host's own load moves a short step by this much.
 _MIN_RISE_MS = 3.0
+_SLOW_STEP = 1.5
 _ADVICE = (
     "Look at what changed then, in the program or on its hosts: a schedule, the data, something that grows with "
     "each step, another job, or the cards' clocks."
@@ -54,15 +56,12 @@ def findings(
     slow = after[-max(3, len(after) // 8) :] if found.gradual else after
     blamed = {rank for one in losses.culprits for rank in one.ranks}
     ranks = clues.spread(sorted(job.detailed - blamed or job.detailed), 4)
-    contrast: list[tuple[Iteration, Sequence[Iteration]]] = []
-    for rank in ranks if share >= MIN_SHARE else ():
-        usual = list(job.iterations([rank], clues.spread(before, 9)))
-        contrast += [(one, usual) for one in job.iterations([rank], clues.spread(slow, 15))]
+    contrast = _contrast(job, ranks, slow, before) if share >= MIN_SHARE else []
     first, last = job.step(after[0]), job.step(after[-1])
     if not (contrast and first and last):
         return
     span, extra_ms = clues.span(job.places, contrast, lambda _: True)
-    where = "between steps" if span == BETWEEN_STEPS else f"in {span}"
+    where = _where(span)
     if span in (BETWEEN_STEPS, first.name):
         function = clues.function(span, job.iterations(ranks, slow), job.iterations(ranks, before))
         where += f", in {function}" * bool(function)
@@ -81,3 +80,35 @@ def findings(
     )
     advice = ADVICE[cause] if cause in ("core", "throttled") else _ADVICE
     yield Finding("slowdown", summary, advice, first.record.trace_id, None, span, start, min(1, share))
+
+
+def slow_steps(job: Job, losses: Losses, positions: Sequence[int]) -> Iterator[str]:
+    """A note and no finding: they may have more to do, or a busy host may have paused them."""
+    times = {at: losses.survey.ms[at] for at in positions if losses.survey.ms[at]}
+    usual_ms = usual(times.values()) if times else 0
+    slow = [at for at, ms in times.items() if ms > max(_SLOW_STEP * usual_ms, usual_ms + _MIN_RISE_MS)]
+    if not slow or (share := sum(times[at] - usual_ms for at in slow) / sum(times.values())) < MIN_SHARE:
+        return
+    ranks, others = clues.spread(sorted(job.detailed), 8), sorted(times.keys() - slow)
+    if (contrast := _contrast(job, ranks, slow, others)) and (
+        worst := job.step(max(slow, key=times.__getitem__))
+    ):
+        span, _ = clues.span(job.places, contrast, lambda place: not place.waiting or not ranks[1:])
+        _, clause = clues.other_cause(contrast, median(times[at] for at in slow) - usual_ms)
+        yield (
+            f"Slow steps, {len(slow):,} of {len(times):,}, take up to {duration(times[worst.position])} (step "
+            f"{worst.record.number}) in place of {duration(usual_ms)}, which is {phrases.percent(share)} of the time. "
+            f"The most extra work is {_where(span)}.{f' A slow one {clause}.' * bool(clause)}"
+        )
+
+
+def _contrast(job: Job, ranks: Sequence[int], slow: Sequence[int], others: Sequence[int]) -> clues.Contrast:
+    contrast: list[tuple[Iteration, Sequence[Iteration]]] = []
+    for rank in ranks:
+        compared = list(job.iterations([rank], clues.spread(others, 9)))
+        contrast += [(one, compared) for one in job.iterations([rank], clues.spread(slow, 15))]
+    return contrast
+
+
+def _where(span: str) -> str:
+    return "between steps" if span == BETWEEN_STEPS else f"in {span}"

@@ -8,7 +8,7 @@ from operator import attrgetter
 from statistics import fmean, median
 
 from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
-from otel_gpu._analysis.training.places import Place, Places
+from otel_gpu._analysis.training.places import BETWEEN_STEPS, Place, Places
 from otel_gpu._analysis.training.sweep import Iteration
 from otel_gpu._util.text import duration
 
@@ -16,6 +16,8 @@ from otel_gpu._util.text import duration
 Contrast = Sequence[tuple[Iteration, Sequence[Iteration]]]
 #: The fields of an iteration that say how much there was to do.
 SIZES = {"tokens": "tokens", "elements": "input elements"}
+#: How the sampler marks a frame that waits for the GPU, and one that was seen while earlier spans ran there.
+_SYNCHRONIZE, _GPU_BUSY = "cuda.synchronize (", ", GPU busy"
 
 
 def spread(items: Sequence[int], most: int) -> list[int]:
@@ -50,12 +52,13 @@ def span(places: Places, contrast: Contrast, counts: Callable[[Place], bool]) ->
     return name, median(extra[name] or [0])
 
 
-def _sampled(name: str, iterations: Iterable[Iteration]) -> dict[str, float]:
-    """By frame: the host's mean time in a span's own code."""
+def _sampled(name: str, iterations: Iterable[Iteration], hidden: bool = True) -> dict[str, float]:
+    """By frame: the host's mean time in a span's own code, with or without what queued GPU work hid."""
     by_frame: dict[str, float] = defaultdict(float)
     for frames in (sampled := [one.frames for one in iterations]):
         for (inside, frame), ms in frames.items():
-            by_frame[frame] += ms / len(sampled) * (inside == name)
+            if inside == name and (hidden or not frame.endswith(_GPU_BUSY)):
+                by_frame[frame.removesuffix(_GPU_BUSY)] += ms / len(sampled)
     return by_frame
 
 
@@ -66,11 +69,24 @@ def is_shared(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration], 
     return shared_ms > extra_ms and sum(own.values()) - shared_ms < extra_ms / 2
 
 
-def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] = ()) -> str:
+def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] | None = None) -> str:
     """The frame that has most of the extra samples in a span's own time, such as `reward() at train.py:26`."""
-    by_frame = _sampled(name, slow)
-    for frame, ms in _sampled(name, usual).items():
+    # With no usual iterations to cancel it, a line that waits for the GPU would be charged with the GPU's work.
+    by_frame = _sampled(name, slow, hidden=usual is not None)
+    for frame, ms in _sampled(name, usual or ()).items():
         by_frame[frame] -= ms
+    return _top(by_frame)
+
+
+def between_steps(iterations: Iterable[Iteration]) -> tuple[str, str, float]:
+    """The main function there, the line that waits for GPU work outside the step, and such waits' part of the time."""
+    by_frame = _sampled(BETWEEN_STEPS, iterations, hidden=False)
+    total_ms = sum(by_frame.values())
+    waits = {frame: by_frame.pop(frame) for frame in list(by_frame) if frame.startswith(_SYNCHRONIZE)}
+    return _top(by_frame), _top(waits), sum(waits.values()) / (total_ms or 1)
+
+
+def _top(by_frame: dict[str, float]) -> str:
     by_function: dict[str, float] = defaultdict(float)
     for frame, ms in by_frame.items():
         by_function[frame.rpartition(":")[0]] += ms

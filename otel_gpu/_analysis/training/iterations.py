@@ -59,6 +59,8 @@ class Track:
         #: Whether steps have spans in them, which they lack outside OTEL_GPU_RANKS.
         self.detailed = False
         self.sampled = False
+        #: How many iterations are None because the GPU's time was not read.
+        self.unmeasured = 0
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -77,12 +79,16 @@ class Track:
         return self.records.labels[step.label].name
 
     def measure(self) -> None:
-        end = 0.0
+        end, starts_unknown = 0.0, False
         for step, whole, placed in self._placed():
             own = next(span for span in placed if span.record is step)
             start = end if whole else min(span.start for span in placed)
             end = max(own.end, start)
-            known = all(span.record.state <= State.FAILED for span in placed) and not step.state
+            states = {span.record.state for span in placed}
+            # Without the last step's end on the GPU, the work that was still queued would pass for a pause.
+            lost = State.GPU_TIME_LOST in states or (whole and starts_unknown)
+            self.unmeasured, starts_unknown = self.unmeasured + lost, step.state == State.GPU_TIME_LOST
+            known = not (lost or step.state or State.OPEN in states)
             found = sweep(self.records, self.places, placed, own, start, end, whole) if known else None
             self._packed.append(found and marshal.dumps(tuple(found)))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
-from collections import Counter
+from collections import Counter, deque
 
 from opentelemetry import trace
 
@@ -12,9 +13,11 @@ from otel_gpu._compat import event_loops
 from otel_gpu._config import state
 from otel_gpu._core import active, watchdog
 from otel_gpu._core.active import ActiveSpan
+from otel_gpu._cuda.usage import Usage
 from otel_gpu._instrumentation.base import CONFIGURE, INSTRUMENT, RUN, Instrumentation
 from otel_gpu._instrumentation.runtime import blocks
 from otel_gpu._model import names, values
+from otel_gpu._training.steps import Step
 from otel_gpu._util import frames
 from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.patching import Patches
@@ -24,6 +27,25 @@ _INTERVAL_NS = 125_000_000
 #: Once no span has opened for this long, it looks only once a second.
 _QUIET_NS = 3_000_000_000
 _MAX_FRAMES = 16
+_MAX_UNSETTLED = 256
+_SYNCHRONIZES = {
+    (module, "synchronize") for module in ("torch.cuda", "torch.cuda.streams", "torch.accelerator")
+}
+
+
+class _Samples:
+    def __init__(self) -> None:
+        self.by_frame: Counter[str] = Counter()  # microseconds
+        #: Samples with their time, and the ended spans that the GPU may still have been running then.
+        self.unsettled: deque[tuple[str, int, int, list[Usage]]] = deque(maxlen=_MAX_UNSETTLED)
+
+    def settled(self, stream: int | None) -> Counter[str]:
+        """A line such as `loss.item()` only waits for work that was queued before it, so its samples are marked."""
+        by_frame = self.by_frame.copy()
+        for frame, microseconds, at_ns, usages in list(self.unsettled):
+            if any(each.stream == stream and (each.end_ns or 0) > at_ns for each in usages):
+                by_frame.update({frame: -microseconds, f"{frame}, GPU busy": microseconds})
+        return +by_frame
 
 
 class _Sampled:
@@ -33,8 +55,7 @@ class _Sampled:
 
     def __init__(self, span: ActiveSpan) -> None:
         self.span = span
-        #: Microseconds by frame.
-        self.samples: Counter[str] | None = None
+        self.samples: _Samples | None = None
         self.resume()
 
     def resume(self) -> None:
@@ -48,17 +69,32 @@ class _Sampled:
         self.thread = 0
 
     def close(self) -> None:
-        span, samples, between = self.span, self.samples, None
-        if span.step is not None:
-            if gap := stacks.gaps.get(get_ident()):
-                samples = Counter(samples) + (between := gap[1].copy())
-            stacks.gaps[get_ident()] = span.end_ns, Counter()
-        if samples:
-            places, times = zip(*samples.copy().most_common(_MAX_FRAMES), strict=True)
-            span.span.set_attribute(names.SAMPLED_FRAMES, places)
-            span.span.set_attribute(names.SAMPLED_MS, tuple(each / 1000 for each in times))
-            if between:
-                span.span.set_attribute(names.SAMPLED_BETWEEN_MS, tuple(between[at] / 1000 for at in places))
+        span = self.span
+        if span.step is not None and isinstance(span, Step):
+            _, gap = stacks.gaps.get(get_ident(), (0, None))
+            stacks.gaps[get_ident()] = span.end_ns, _Samples()
+            if self.samples or (gap and gap.by_frame):
+                span.when_finished += (functools.partial(_write, span.span, span.gpu, self.samples, gap),)
+        elif self.samples:
+            _write(span.span, span.gpu, self.samples, None)
+
+
+def _write(span: trace.Span, usage: Usage, own: _Samples | None, gap: _Samples | None) -> None:
+    inside, between = (each.settled(usage.stream) if each else Counter() for each in (own, gap))
+    if most := (inside + between).most_common(_MAX_FRAMES):
+        places, times = zip(*most, strict=True)
+        span.set_attribute(names.SAMPLED_FRAMES, places)
+        span.set_attribute(names.SAMPLED_MS, tuple(each / 1000 for each in times))
+        if between:
+            span.set_attribute(names.SAMPLED_BETWEEN_MS, tuple(between[at] / 1000 for at in places))
+
+
+def _frame(stack: list[frames.Place]) -> str:
+    """The program's line. A wait for the GPU goes by that name, since the function around it is not what is slow."""
+    own = frames.own(stack)
+    if (stack[-1].module, stack[-1].code.co_name) in _SYNCHRONIZES:
+        return "cuda.synchronize" + str(own).removeprefix(own.code.co_name)
+    return str(own)
 
 
 class Stacks(Instrumentation):
@@ -72,7 +108,7 @@ class Stacks(Instrumentation):
 
     def after_fork(self) -> None:
         #: By thread: when its last step ended and the samples since; and its event loop.
-        self.gaps: dict[int, tuple[int, Counter[str]]] = {}
+        self.gaps: dict[int, tuple[int, _Samples]] = {}
         self.loops: dict[int, blocks.Loop] = {}
         self._random = random.Random()  # the program's own sequence must not change
         self._opened_ns = self._sampled_ns = self._due_ns = 0
@@ -121,15 +157,20 @@ class Stacks(Instrumentation):
 
     def _sample(self, microseconds: int) -> None:
         running = self._running()
+        queued = [span.gpu for span, _ in active.in_flight() if span.end_ns]
         for thread in {*running, *self.gaps}:
             if not (stack := frames.of_thread(thread)):
                 self.gaps.pop(thread, None)
                 continue
             since_ns, samples = self.gaps.get(thread, (0, None))
             if (sampled := running.get(thread)) and sampled.span.start_ns >= since_ns:  # not around the steps
-                sampled.samples = samples = sampled.samples or Counter()
+                sampled.samples = samples = sampled.samples or _Samples()
             if samples is not None:
-                samples[values.text(str(frames.own(stack)))] += microseconds
+                samples.by_frame[frame := values.text(_frame(stack))] += microseconds
+                if queued and (
+                    sampled is None or samples is not sampled.samples or isinstance(sampled.span, Step)
+                ):
+                    samples.unsettled.append((frame, microseconds, monotonic_ns(), queued))
 
 
 stacks = Stacks()

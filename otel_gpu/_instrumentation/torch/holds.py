@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -47,6 +48,8 @@ class Holds:
         #: Side streams on which the model runs. To wait for one of them is to wait for its work.
         self._computing: set[tuple[int, int]] = set()
         self._by_event: weakref.WeakKeyDictionary[object, Issued] = weakref.WeakKeyDictionary()
+        #: On a thread that runs steps, `stream` is that of its latest.
+        self._loop = threading.local()
 
     def note(self, span: CollectiveSpan) -> None:
         """A collective's span, or a wait's, has ended."""
@@ -74,6 +77,7 @@ class Holds:
         finders += [(owner, "synchronize", self._synchronize) for owner in (cuda.Event, cuda.Stream, cuda)]
         for owner, name, find in finders:
             intercept(self._patches, owner, name, functools.partial(self._around, find))
+        self._patches.append(steps.after_opening, lambda step: setattr(self._loop, "stream", _timed(step)))
 
     def _around(self, find: Function, original: Function, args: Args, kwargs: Kwargs) -> object:
         try:
@@ -112,11 +116,12 @@ class Holds:
         else:
             found = list(self._by_stream.values())
         unwaited = [each for each in found if each and not each.waited]
-        if not unwaited or not (steps.enclosing() or torch_names.in_backward()):
+        in_step = steps.enclosing() or torch_names.in_backward()
+        if not unwaited or not (in_step or hasattr(self._loop, "stream")):
             return None
         for each in unwaited:
             each.waited = True
-        return _hold(unwaited[-1], _timed(steps.current()))
+        return _hold(unwaited[-1], _timed(steps.current()) if in_step else self._loop.stream)
 
 
 def _chosen(stream: object) -> Any:
