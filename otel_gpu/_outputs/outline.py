@@ -46,12 +46,14 @@ class Outline(Output):
 
 
 def _own_times(step: FinishedSpan, spans: Iterable[FinishedSpan]) -> Counter[str]:
-    """By name: the time outside waits and other spans."""
+    """By name: the time outside waits and other spans. An evaluation keeps its own, or it would pass for training."""
     times: dict[str, float] = defaultdict(float)
     around: list[FinishedSpan] = []
     for span in sorted((step, *spans), key=lambda one: (one.start_ns, -one.end_ns)):
         while around and around[-1].end_ns < span.end_ns:
             around.pop()
+        if around and around[-1].role == names.EVALUATION_ROLE and not is_wait(span):
+            continue
         if span.gpu.stream in (step.gpu.stream, None) and not (around and is_wait(around[-1])):
             ms = milliseconds(span) or 0
             if around:

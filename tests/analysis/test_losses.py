@@ -344,3 +344,35 @@ def test_steps_that_are_slow_only_at_times_are_noted_with_their_span(slow):
     text = " ".join(" ".join(terminal.render(report)).split())
     assert report.findings == []
     assert "in place of 100 ms" in text and "The most extra work is in forward." in text
+
+
+def test_gpu_work_that_is_queued_between_steps_is_no_code_of_the_hosts():
+    """The host queues a step of 100 ms and 60 ms more in a millisecond, and runs ahead."""
+    trace = Trace()
+    for step in range(10):
+        trace.work(None, 1)
+        trace.step(lambda _, step=step: {names.GPU_QUEUE_MS: 159.0 * step})
+    report = analyse([one._replace(gpu_ms=100.0) for one in trace.spans])[0]
+    assert (report.findings, report.json["budget"].iteration_ms) == ([], 160)
+    assert "38% of it is GPU work between steps" in " ".join(terminal.render(report))
+
+
+@pytest.mark.parametrize(
+    ("span", "kind", "advice"),
+    [
+        ("checkpoint.save", "checkpoint", "Save less often"),
+        ("evaluation", "straggler", "Share the evaluation"),
+    ],
+)
+def test_a_span_that_only_an_unlisted_rank_makes_is_known_by_its_name(span, kind, advice):
+    trace = Trace(3)
+    for _ in range(10):
+        trace.work(None, 150)
+        trace.step(
+            lambda rank: {
+                names.WAITED_MS: 50.0 * (rank != 2),
+                names.WORK_SPANS: ["forward", span],
+                names.WORK_MS: [100, 50 * (rank == 2)],
+            }
+        )
+    assert only(trace.report, kind, [2]).advice.startswith(advice)

@@ -124,3 +124,14 @@ def test_skipped_updates_are_a_finding_unless_the_scaler_is_finding_its_scale(fo
 
     findings = found(steps(60, more))
     assert [(one["kind"], said in one["summary"]) for one in findings] == [("nonfinite", True)] * bool(said)
+
+
+def test_memory_that_has_both_grown_and_fragmented_gets_both_remedies(found):
+    sizes = {"requested": 370, "total": 1024, "reserved": 700, "peak": 330}
+    last = {"error.type": "torch.OutOfMemoryError"} | {
+        f"gpu.memory.{k}_bytes": v * MIB for k, v in sizes.items()
+    }
+    grown = steps(20, lambda n: {GPU: 16 * n * MIB})
+    findings = found([*grown, span("decode", 10_000, more=last, status={"code": 2})])
+    (advice,) = (one["advice"] for one in findings if one["kind"] == "out_of_memory")
+    assert "tensors that are kept" in advice and "expandable_segments" in advice

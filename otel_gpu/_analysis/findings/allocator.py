@@ -83,18 +83,23 @@ class Allocator(Analysis):
         if (held := span.amount(names.MEMORY_PEAK)) is not None:
             total = span.amount(names.MEMORY_TOTAL)
             summary += f" with up to {size(held)}{f' of {size(total)}' if total else ''} in use"
-        advice = (
-            "Lower the batch size or the sequence length, or use activation checkpointing or a smaller type."
-        )
+        remedies = []
         if unused := _fragmented(span, text):
             summary += f", while {size(unused)} were reserved but unused: the memory is fragmented"
-            advice = (
+            remedies.append(
                 "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True or, where that is not supported, "
                 "max_split_size_mb:128."
             )
         if row := _grown(run):
             summary += f"; before that, memory grew by {size(row.growth_bytes_per_call)} with each call of {row.name}"
-            advice = "Look for tensors that are kept from one call to the next, and move them to the host or drop them."
+            remedies.insert(
+                0,
+                "Look for tensors that are kept from one call to the next, and move them to the host or drop them.",
+            )
+        advice = (
+            " ".join(remedies)
+            or "Lower the batch size or the sequence length, or use activation checkpointing or a smaller type."
+        )
         holders = [
             (amount(values.get(names.HOLDER_GROWTH)) or 0, str(values.get(names.HOLDER_SPAN)), values)
             for name, values in span.events
@@ -106,7 +111,7 @@ class Allocator(Analysis):
             other = trace and trace != span.trace_id
             summary += f"; {holder}{f' in trace {trace}' if other else ''} held {size(grown)}"
             if other:
-                advice = f"Let fewer calls run at once, or make {holder} need less. Or: {advice.lower()}"
+                advice = f"Let fewer calls run at once, or make {holder} need less. Or: {advice[0].lower()}{advice[1:]}"
         if not fatal and (count := len(set().union(*self._failed.values()))) > 1:
             summary += f" (the first of {count:,} traces that did)"
         yield Finding("out_of_memory", summary + ".", advice, span.trace_id, ranks, name, step)

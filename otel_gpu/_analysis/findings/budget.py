@@ -150,7 +150,7 @@ class WallTime(Analysis):
         budget = self._budget(job, account)
         curves = self._values.curves(job, budget.step_name, *account.loops[budget.step_name])
         lines = [run.which(job) + _describe(budget, account), *_own_code(job, account)]
-        if not (findings or any(one.costly for one in run.losses[job].culprits)):
+        if not findings:
             lines += pace.slow_steps(job, run.losses[job], account.positions[account.main_loop])
         blocks = Text(lines), Shares(budget.shares), Curves(curves)
         return Result(findings, Section("budget", "Wall time", blocks), unknowns, {"budget": budget})
@@ -248,10 +248,8 @@ def _own_code(job: Job, account: _Account) -> Iterator[str]:
     if share >= MIN_SHARE and (function := clues.function(name, _some_iterations(job, account))):
         yield f"{phrases.percent(share)} of it is in the step but in no other span, mostly in {function}."
     if (share := account.on_gpu * account.times[Places.BETWEEN] / account.wall_ms) >= MIN_SHARE:
-        yield (
-            f"{phrases.percent(share)} of it is GPU work between steps or on another stream, for which the host "
-            f"waits in {account.synchronize}."
-        )
+        waits = f", for which the host waits in {account.synchronize}" * bool(account.synchronize)
+        yield f"{phrases.percent(share)} of it is GPU work between steps or on another stream{waits}."
 
 
 def _describe(budget: Budget, account: _Account) -> str:

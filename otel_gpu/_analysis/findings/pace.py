@@ -84,6 +84,8 @@ def findings(
 
 def slow_steps(job: Job, losses: Losses, positions: Sequence[int]) -> Iterator[str]:
     """A note and no finding: they may have more to do, or a busy host may have paused them."""
+    if "culprits" in losses.saved or losses.share("uneven", 2) >= MIN_SHARE:  # a finding covers them
+        return
     times = {at: losses.survey.ms[at] for at in positions if losses.survey.ms[at]}
     usual_ms = usual(times.values()) if times else 0
     slow = [at for at, ms in times.items() if ms > max(_SLOW_STEP * usual_ms, usual_ms + _MIN_RISE_MS)]

@@ -79,11 +79,17 @@ def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] | 
 
 
 def between_steps(iterations: Iterable[Iteration]) -> tuple[str, str, float]:
-    """The main function there, the line that waits for GPU work outside the step, and such waits' part of the time."""
+    """The main function there, the line that waits for GPU work outside the step, and that work's part of the time."""
+    iterations = list(iterations)
+    # What was still queued as the next step opened is the GPU's work too, though the host never waited for it.
+    gaps = [(one.times.get(Places.BETWEEN, 0), one.lead_ms) for one in iterations]
+    queued = sum(min(ms, lead_ms) for ms, lead_ms in gaps if lead_ms > TOLERANCE_MS) / (
+        sum(ms for ms, _ in gaps) or 1
+    )
     by_frame = _sampled(BETWEEN_STEPS, iterations, hidden=False)
     total_ms = sum(by_frame.values())
     waits = {frame: by_frame.pop(frame) for frame in list(by_frame) if frame.startswith(_SYNCHRONIZE)}
-    return _top(by_frame), _top(waits), sum(waits.values()) / (total_ms or 1)
+    return _top(by_frame), _top(waits), queued + (1 - queued) * sum(waits.values()) / (total_ms or 1)
 
 
 def _top(by_frame: dict[str, float]) -> str:

@@ -6,10 +6,11 @@ import copy
 from collections.abc import Collection
 from dataclasses import replace
 
+from otel_gpu._analysis.readers.roles import inferred_role
 from otel_gpu._analysis.training import culprits
 from otel_gpu._analysis.training.iterations import Track
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
-from otel_gpu._analysis.training.places import BETWEEN_STEPS, CAUSES
+from otel_gpu._analysis.training.places import BETWEEN_STEPS, BY_ROLE
 from otel_gpu._analysis.training.sweep import Iteration
 
 
@@ -55,10 +56,10 @@ def outlined(job: Job) -> Job | None:
 def others(job: Job, found: Collection[culprits.Culprit], named: Collection[int]) -> list[culprits.Culprit]:
     """Those that are not named already, each with the cause that its span stands for."""
     labels = next(iter(job.tracks.values())).records.labels
-    causes = {label.name: CAUSES[label.span_role] for label in labels if label.span_role in CAUSES}
+    roles = {label.name: label.span_role for label in labels}  # a listed rank may never make such a span
     return [
         replace(one, category=cause, kind=culprits.KINDS.get(cause, one.kind))
         for one in found
         if any(rank not in named for rank in one.ranks)
-        for cause in [causes.get(one.span, one.category)]
+        for cause in [BY_ROLE.get(roles.get(one.span, inferred_role(one.span, {})), one.category)]
     ]

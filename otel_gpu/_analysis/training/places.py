@@ -20,7 +20,7 @@ CAUSES = {
     names.COMPILE_ROLE: "compile",
     names.GC_ROLE: "gc",
 }
-_BY_ROLE = CAUSES | {LOADER_START: "data", names.EVALUATION_ROLE: "evaluation"}
+BY_ROLE = CAUSES | {LOADER_START: "data", names.EVALUATION_ROLE: "evaluation"}
 _DEEPEST = 32
 
 
@@ -74,7 +74,7 @@ class Places(list[Place]):
             path = () if role == names.CLOSURE_ROLE else above.path
             phase, cause = (above.phase, above.role) if path else (Phase("compute", name), "")
             generates = role == names.INFERENCE_ROLE and name == names.GENERATE_SPAN
-            category = "generation" if generates else _BY_ROLE.get(role)
+            category = "generation" if generates else BY_ROLE.get(role)
             # The compiler makes its own garbage, and a model reads its own files.
             if category and phase.category not in ("compile", "model"):
                 phase, cause = Phase(category, name), role

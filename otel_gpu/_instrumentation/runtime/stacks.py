@@ -157,7 +157,7 @@ class Stacks(Instrumentation):
 
     def _sample(self, microseconds: int) -> None:
         running = self._running()
-        queued = [span.gpu for span, _ in active.in_flight() if span.end_ns]
+        queued: list[Usage] = [span.gpu for span, _ in active.in_flight() if span.end_ns]
         for thread in {*running, *self.gaps}:
             if not (stack := frames.of_thread(thread)):
                 self.gaps.pop(thread, None)
