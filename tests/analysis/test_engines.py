@@ -110,6 +110,19 @@ def test_a_failed_step_is_blamed_on_the_rank_where_it_began(tmp_path):
     assert (found["kind"], found["ranks"]) == ("crash", [1]) and "KeyError: 'w'" in found["summary"]
 
 
+@pytest.mark.parametrize("failed", [False, True])
+def test_requests_that_wait_for_a_stuck_step_are_no_overload(tmp_path, failed):
+    status = {"status": {"code": 2, "message": "KeyError: 'w'"}} if failed else {}
+    more = {"otel_gpu.role": "engine", "engine.steps": 1}
+    stuck = span("engine.step", 20_000, 30_000, rank=0, more=more, **status)
+    waiting = [generate(20_000 + 1000 * number, queue=30_000 - 1000 * number) for number in range(24)]
+    (found,) = findings(tmp_path, calm() + waiting, [[*map(fold, range(10)), stuck]])
+    assert (found["kind"], found["trace_id"]) == ("crash" if failed else "slow_calls", stuck["traceId"])
+    assert failed or (
+        "24 of 44 requests" in found["summary"] and "one step that took 30.0 s" in found["summary"]
+    )
+
+
 def process(pid, seconds, lineage, rank=None, by=None, spans=()):
     """It has a heartbeat every ten seconds, and ends `by` that at the last."""
     more = {"otel_gpu.role": "process", "otel_gpu.process.lineage": lineage}

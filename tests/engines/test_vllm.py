@@ -71,8 +71,11 @@ class TestServer(checks.AnyServer):
     def test_a_worker_that_dies_is_named(self, server):
         steps = named(server.spans(), "engine.step")
         pids = {step["attributes"]["distributed.rank"]: step["resource"]["process.pid"] for step in steps}
-        os.kill(pids[1], signal.SIGKILL)
-        server.process.wait(120)
+        with server.open(prompt(5), 500, 904, stream=True) as answer:
+            answer.readline()
+            os.kill(pids[1], signal.SIGKILL)
+            server.process.wait(120)
+        assert named(server.spans(), "generate")[-1]["status"] == "ERROR"
         assert [(each["kind"], each["ranks"]) for each in stoppages(server)] == [("silent_rank", [1])]
 
 

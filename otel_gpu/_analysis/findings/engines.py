@@ -24,6 +24,7 @@ _LONG = 4  # a prompt is long beside one that is so many times shorter
 _MIN_STEPS, _SLOW_RANK = 20, 0.15
 _STAGES = (names.QUEUE_SPAN, names.PREFILL_SPAN, names.DECODE_SPAN)
 _FULL = 0.8
+_HALT_MS = 20_000  # a step that takes so long has stood still
 _ENDS = ("crash", "hang", "silent_rank")  # all follow from a step that failed
 
 
@@ -45,6 +46,11 @@ class _Loss(NamedTuple):
     ms: float
     request: _Request
     cause: _Request  # whose trace shows it
+    halt: Span | None = None
+
+    @property
+    def trace_id(self) -> str:
+        return (self.halt or self.cause.span).trace_id
 
 
 class Engines(Analysis):
@@ -53,10 +59,13 @@ class Engines(Analysis):
         self._stages: dict[tuple[int, str], float] = {}  # their starts, by parent and name
         self._steps: dict[str, list[Span]] = defaultdict(list)  # by trace: one of each rank
         self._failed: list[Span] = []
+        self._halts: list[Span] = []  # steps that stood still or failed
         self._stride = 1
 
     def add(self, span: Span) -> None:
         if span.role == names.ENGINE_ROLE:
+            if (span.failed or span.longest_ms / _count(span) >= _HALT_MS) and len(self._halts) < _JUDGED:
+                self._halts.append(span._replace(links=()))
             if span.failed and not stacks.PEER_ERROR.search(span.error) and len(self._failed) < _JUDGED:
                 self._failed.append(span)
             elif not span.failed and self._is_chosen(span.trace_id):
@@ -78,7 +87,9 @@ class Engines(Analysis):
         """What is found here takes the place of what any service is told about the same requests."""
         found = [*self._slow_requests(), *_slow_ranks(self._steps.values())]
         vague = [("errors", names.ENGINE_STEP_SPAN)]
-        vague += [("slow_calls", names.GENERATE_SPAN), ("overload", names.QUEUE_SPAN)] * bool(found)
+        vague += [("slow_calls", names.GENERATE_SPAN), ("overload", names.QUEUE_SPAN)] * bool(
+            found or self._failed
+        )
         run.findings[:] = [one for one in run.findings if (one.kind, one.span) not in vague]
         if self._failed and not any(one.kind == "out_of_memory" for one in run.findings):
             run.findings[:] = [one for one in run.findings if one.kind not in _ENDS]
@@ -95,12 +106,13 @@ class Engines(Analysis):
             engines[span.process].append(_Request(span, int(span.amount(names.INPUT_TOKENS) or 0), *starts))
         losses: dict[str, list[_Loss]] = defaultdict(list)
         stride, count, total = 1 + len(self._requests) // _JUDGED, 0, 1e-9
-        for requests in engines.values():
+        for process, requests in engines.items():
+            halts = [one for one in self._halts if one.process.host == process.host]
             prefills = sorted((one for one in requests if one.scheduled), key=lambda one: one.scheduled)
             longest = max((_prefill_end(one) - one.scheduled for one in prefills), default=0)
             for request in requests[::stride]:
                 count, total = count + 1, total + request.span.host_ms
-                for name, loss in _losses(request, prefills, longest, step_ms).items():
+                for name, loss in _losses(request, prefills, longest, step_ms, halts).items():
                     if loss.ms >= max(_HELD_UP_MS, _HELD_UP * request.span.host_ms):
                         losses[name].append(loss)
         for name, own in losses.items():
@@ -111,7 +123,7 @@ class Engines(Analysis):
                     f"{len(own):,} of {counted(count, 'request')}{' looked at' * (stride > 1)} lost about "
                     f"{duration(usual.ms)} of {duration(usual.request.span.host_ms)} {why}."
                 )
-                yield Finding(kind, summary, advice, usual.cause.span.trace_id, None, stage, None, share)
+                yield Finding(kind, summary, advice, usual.trace_id, None, stage, None, share)
 
 
 def _count(step: Span) -> float:
@@ -131,7 +143,9 @@ def _overlap(start: float, end: float, others: list[_Request]) -> float:
     return total
 
 
-def _losses(request: _Request, prefills: list[_Request], longest: float, step_ms: float) -> dict[str, _Loss]:
+def _losses(
+    request: _Request, prefills: list[_Request], longest: float, step_ms: float, halts: list[Span]
+) -> dict[str, _Loss]:
     """By cause. `prefills` are those of its engine, in order. The first of them warms the engine up."""
     end, queued = request.span.end / 1e6, request.queued or request.span.end / 1e6
     bounds = (bisect_left(prefills, at, key=lambda one: one.scheduled) for at in (queued - longest, end))
@@ -146,16 +160,28 @@ def _losses(request: _Request, prefills: list[_Request], longest: float, step_ms
         extra = end - request.first_token - preempted - step_ms * (request.count(names.OUTPUT_TOKENS) - 1)
         during = max(0, min(extra, _overlap(request.first_token, end, others)))
     cause = max(others, key=lambda one: (_overlap(queued, end, [one]), one.prompt), default=request)
+    # Whatever a request was waiting for, it could not have it while the engine stood still.
+    outlived = (one for one in halts if warm < one.start / 1e6 + one.longest_ms <= end + _HELD_UP_MS)
+    halt = max(outlived, key=lambda one: one.longest_ms, default=None)
+    halted = min(halt.longest_ms, halt.start / 1e6 + halt.longest_ms - warm) if halt else 0
+    waited = served - warm - (halted if halt and halt.start / 1e6 < served else 0)
     return {
-        "queue": _Loss(0 if before else served - warm, request, request),
-        "preemption": _Loss(preempted, request, request),
-        "prefill": _Loss(before + during, request, cause),
+        "queue": _Loss(0 if before else waited, request, request),
+        "preemption": _Loss(preempted - halted, request, request),
+        "prefill": _Loss(before + during - halted, request, cause),
+        "halt": _Loss(0 if halt is None or halt.failed else halted, request, request, halt),
     }
 
 
 def _explain(name: str, usual: _Loss, losses: list[_Loss], steps: list[Span]) -> tuple[str, str, str, str]:
     """The finding's kind, span, reason and advice."""
     more_cache = "Give the KV cache more memory, run fewer requests at once, or limit their length."
+    if halt := usual.halt:
+        why = f"to one step that took {duration(halt.longest_ms)}"
+        if tokens := int(halt.amount(names.ENGINE_PREFILL_TOKENS) or 0):
+            why += f", with {counted(tokens, 'token')} to prefill"
+        advice = "Read the stack in the engine's output. It was logged once the step had taken 20 s."
+        return "slow_calls", names.ENGINE_STEP_SPAN, why, advice
     if name == "preemption":
         times = counted(sum(loss.request.count(names.ENGINE_PREEMPTIONS) for loss in losses), "preemption")
         why = f"to {times}: the KV cache was full, so they had to wait, and were computed again"

@@ -197,9 +197,13 @@ class Requests:
             each.pop(key, None)
         request.made, request.handle = self._made(request.handle), None
         if request.attributes and state.threshold:
-            failure = error and f"the engine ended the request: {error}"
+            failure = error and "the engine ended the request"
             end = monotonic_ns()
             resolver.run(lambda: request.export(self._library, end, failure, error_type=error, **how))
+
+    def finish_all(self, error: str | None = None, **how: bool) -> None:
+        for key in list(self.open):
+            self.finish(key, error, **how)
 
 
 class _Step(ActiveSpan):
@@ -431,8 +435,7 @@ class Engine(Instrumentation):
             except Exception as error:
                 with self.guard:
                     components.tell_each(lambda each: each.ending())  # the last record takes this error
-                    for key in list(self.requests.open):
-                        self.requests.finish(key, type(error).__name__)
+                    self.requests.finish_all(type(error).__name__)
                     lifecycle.deliver(_DELIVERY_S)
                 raise
 
@@ -472,8 +475,7 @@ class Engine(Instrumentation):
 
     def wrap_up(self) -> None:
         with self.guard:
-            for key in list(self.requests.open):
-                self.requests.finish(key, unfinished=True)
+            self.requests.finish_all(unfinished=True)
             resolver.run(self.steps.flush)
 
 

@@ -79,8 +79,8 @@ class Sglang(Engine):
 
     def _idle(self, scheduler: Any) -> None:
         """What is left has been dropped with no answer."""
-        for key in list(self.requests.open) if self.requests.open and scheduler.is_fully_idle() else ():
-            self.requests.finish(key, cancelled=True)
+        if self.requests.open and scheduler.is_fully_idle():
+            self.requests.finish_all(cancelled=True)
 
     def _finish(self, key: str, reason: dict[str, Any]) -> None:
         """An abort with a status is the engine's own. Its message may quote the request."""

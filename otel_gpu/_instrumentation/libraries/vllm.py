@@ -78,7 +78,9 @@ class Vllm(Engine):
             reason = str(self.requests.open[key].handle.get_finished_reason())
             self.requests.finish(key, reason if reason == "error" else None, cancelled=reason == "abort")
 
-    def _abort(self, result: object, scheduler: Any, keys: object = None, *_: object) -> None:
+    def _abort(self, result: object, scheduler: Any, keys: object = (), *_: object) -> None:
+        if keys is None:  # the engine stops or pauses, and no caller has left
+            self.requests.finish_all(unfinished=True)
         for key in keys if isinstance(keys, list) else ():
             if key.startswith(KEY):
                 self.requests.finish(key.removeprefix(KEY))
