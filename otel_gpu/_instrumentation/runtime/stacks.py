@@ -36,7 +36,7 @@ _SYNCHRONIZES = {
 class _Samples:
     def __init__(self) -> None:
         self.by_frame: Counter[str] = Counter()  # microseconds
-        #: Samples with their time, and the ended spans that the GPU may still have been running then.
+        #: Samples with their time, and each stream's last ended span, which the GPU may still have been running.
         self.unsettled: deque[tuple[str, int, int, list[Usage]]] = deque(maxlen=_MAX_UNSETTLED)
 
     def settled(self, stream: int | None) -> Counter[str]:
@@ -157,7 +157,8 @@ class Stacks(Instrumentation):
 
     def _sample(self, microseconds: int) -> None:
         running = self._running()
-        queued: list[Usage] = [span.gpu for span, _ in active.in_flight() if span.end_ns]
+        in_flight = active.in_flight() if self.gaps else ()  # only steps have a use for it
+        queued = list[Usage]({each.stream: span.gpu for span, each in in_flight if span.end_ns}.values())
         for thread in {*running, *self.gaps}:
             if not (stack := frames.of_thread(thread)):
                 self.gaps.pop(thread, None)
