@@ -10,6 +10,7 @@ from statistics import fmean, median
 from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
 from otel_gpu._analysis.training.places import BETWEEN_STEPS, Place, Places
 from otel_gpu._analysis.training.sweep import Iteration
+from otel_gpu._model.samples import GPU_BUSY, SYNCHRONIZE
 from otel_gpu._util.text import duration
 
 #: Slow iterations, each with the usual ones that it is to be compared with.
@@ -17,7 +18,6 @@ Contrast = Sequence[tuple[Iteration, Sequence[Iteration]]]
 #: The fields of an iteration that say how much there was to do.
 SIZES = {"tokens": "tokens", "elements": "input elements"}
 #: How the sampler marks a frame that waits for the GPU, and one that was seen while earlier spans ran there.
-_SYNCHRONIZE, _GPU_BUSY = "cuda.synchronize (", ", GPU busy"
 
 
 def spread(items: Sequence[int], most: int) -> list[int]:
@@ -57,8 +57,8 @@ def _sampled(name: str, iterations: Iterable[Iteration], hidden: bool = True) ->
     by_frame: dict[str, float] = defaultdict(float)
     for frames in (sampled := [one.frames for one in iterations]):
         for (inside, frame), ms in frames.items():
-            if inside == name and (hidden or not frame.endswith(_GPU_BUSY)):
-                by_frame[frame.removesuffix(_GPU_BUSY)] += ms / len(sampled)
+            if inside == name and (hidden or not frame.endswith(GPU_BUSY)):
+                by_frame[frame.removesuffix(GPU_BUSY)] += ms / len(sampled)
     return by_frame
 
 
@@ -88,7 +88,7 @@ def between_steps(iterations: Iterable[Iteration]) -> tuple[str, str, float]:
     )
     by_frame = _sampled(BETWEEN_STEPS, iterations, hidden=False)
     total_ms = sum(by_frame.values())
-    waits = {frame: by_frame.pop(frame) for frame in list(by_frame) if frame.startswith(_SYNCHRONIZE)}
+    waits = {frame: by_frame.pop(frame) for frame in list(by_frame) if frame.startswith(SYNCHRONIZE)}
     return _top(by_frame), _top(waits), queued + (1 - queued) * sum(waits.values()) / (total_ms or 1)
 
 

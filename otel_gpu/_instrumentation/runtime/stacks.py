@@ -17,6 +17,7 @@ from otel_gpu._cuda.usage import Usage
 from otel_gpu._instrumentation.base import CONFIGURE, INSTRUMENT, RUN, Instrumentation
 from otel_gpu._instrumentation.runtime import blocks
 from otel_gpu._model import names, values
+from otel_gpu._model.samples import GPU_BUSY, SYNCHRONIZE
 from otel_gpu._training.steps import Step
 from otel_gpu._util import frames
 from otel_gpu._util.clock import monotonic_ns
@@ -44,7 +45,7 @@ class _Samples:
         by_frame = self.by_frame.copy()
         for frame, microseconds, at_ns, usages in list(self.unsettled):
             if any(each.stream == stream and (each.end_ns or 0) > at_ns for each in usages):
-                by_frame.update({frame: -microseconds, f"{frame}, GPU busy": microseconds})
+                by_frame.update({frame: -microseconds, frame + GPU_BUSY: microseconds})
         return +by_frame
 
 
@@ -93,7 +94,7 @@ def _frame(stack: list[frames.Place]) -> str:
     """The program's line. A wait for the GPU goes by that name, since the function around it is not what is slow."""
     own = frames.own(stack)
     if (stack[-1].module, stack[-1].code.co_name) in _SYNCHRONIZES:
-        return "cuda.synchronize" + str(own).removeprefix(own.code.co_name)
+        return SYNCHRONIZE + str(own).removeprefix(own.code.co_name)
     return str(own)
 
 
