@@ -17,7 +17,6 @@ from otel_gpu._util.text import duration
 Contrast = Sequence[tuple[Iteration, Sequence[Iteration]]]
 #: The fields of an iteration that say how much there was to do.
 SIZES = {"tokens": "tokens", "elements": "input elements"}
-#: How the sampler marks a frame that waits for the GPU, and one that was seen while earlier spans ran there.
 
 
 def spread(items: Sequence[int], most: int) -> list[int]:
