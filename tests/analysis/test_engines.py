@@ -8,13 +8,13 @@ from tests.analysis.samples import report, request, span, write
 STEP_MS = 10
 
 
-def generate(start, queue=1, prefill=12, prompt=20, tokens=21, delay=0, preempted=None):
+def generate(start, queue=1, prefill=12, prompt=20, tokens=21, delay=0, preempted=None, offline=False):
     counts = {"gen_ai.usage.input_tokens": prompt, "gen_ai.usage.output_tokens": tokens}
     more = {"engine.preemptions": int(bool(preempted)), "engine.preempted_ms": preempted, **counts}
     decode = (tokens - 1) * STEP_MS + delay + (preempted or 0)
     made = [span("generate", start, queue + prefill + decode, more={"otel_gpu.role": "inference", **more})]
     for name, ms in (("queue", queue), ("prefill", prefill), ("decode", decode)):
-        role = "queue" if name == "queue" else "inference"
+        role = "queue" if name == "queue" and not offline else "inference"
         made.append(span(name, start, ms, parent=made[0], more={"otel_gpu.role": role}))
         start += ms
     return made
@@ -59,6 +59,10 @@ def test_a_queue_is_blamed_on_the_batch_or_the_cache(tmp_path, usage, advice):
     (found,) = findings(tmp_path, calm() + waiting, [[fold(number, figures=figures) for number in range(9)]])
     assert (found["kind"], found["span"]) == ("overload", "queue") and found["advice"].startswith(advice)
     assert "20 of 44 requests" in found["summary"] and "20 waited beside a batch of 4" in found["summary"]
+
+
+def test_the_queue_of_an_offline_job_is_no_overload(tmp_path):
+    assert findings(tmp_path, [generate(0, queue=1 + 213 * (n // 4), offline=True) for n in range(80)]) == []
 
 
 @pytest.mark.parametrize("stage", ["queue", "decode"])

@@ -112,6 +112,7 @@ def test_the_offline_engine_with_its_own_tracing_on(tmp_path, model, receiver):
         110,
         14,
     )
+    assert {each["attributes"]["otel_gpu.role"] for each in named(spans, "queue")} == {"inference"}
     assert receiver.names.count("llm_request") == 2
     assert not {"generate", "queue", "engine.step"} & set(receiver.names)
     assert ["exited with status 7" in each["summary"] for each in stoppages(run)] == [True]

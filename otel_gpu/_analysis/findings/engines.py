@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class Engines(Analysis):
         self._steps: dict[str, list[Span]] = defaultdict(list)  # by trace: one of each rank
         self._failed: list[Span] = []
         self._halts: list[Span] = []  # steps that stood still or failed
-        self._stride = 1
+        self._stride, self._offline = 1, False
 
     def add(self, span: Span) -> None:
         if span.role == names.ENGINE_ROLE:
@@ -79,6 +80,7 @@ class Engines(Analysis):
                 self._requests.append(span)
             elif len(self._stages) < 4 * _KEPT:
                 self._stages[span.parent, span.name] = span.start / 1e6
+                self._offline |= (span.name, span.role) == (names.QUEUE_SPAN, names.INFERENCE_ROLE)
 
     def _is_chosen(self, trace: str) -> bool:
         return zlib.crc32(trace.encode()) % self._stride == 0
@@ -87,9 +89,8 @@ class Engines(Analysis):
         """What is found here takes the place of what any service is told about the same requests."""
         found = [*self._slow_requests(), *_slow_ranks(self._steps.values())]
         vague = [("errors", names.ENGINE_STEP_SPAN)]
-        vague += [("slow_calls", names.GENERATE_SPAN), ("overload", names.QUEUE_SPAN)] * bool(
-            found or self._failed
-        )
+        if found or self._failed or self._offline:
+            vague += product(("slow_calls", "overload"), (names.GENERATE_SPAN, names.QUEUE_SPAN))
         run.findings[:] = [one for one in run.findings if (one.kind, one.span) not in vague]
         if self._failed and not any(one.kind == "out_of_memory" for one in run.findings):
             run.findings[:] = [one for one in run.findings if one.kind not in _ENDS]
@@ -116,6 +117,8 @@ class Engines(Analysis):
                     if loss.ms >= max(_HELD_UP_MS, _HELD_UP * request.span.host_ms):
                         losses[name].append(loss)
         for name, own in losses.items():
+            if name == "queue" and self._offline:
+                continue
             if (share := sum(loss.ms for loss in own) / total) >= MIN_SHARE:
                 usual = sorted(own, key=lambda loss: loss.ms)[len(own) // 2]
                 kind, stage, why, advice = _explain(name, usual, own, steps)

@@ -71,7 +71,7 @@ def note_headers(headers: Mapping[str, str] | None) -> None:
     set_if_safe(_headers, {key: headers.get(key, "") for key in _W3C.fields} if headers else None)
 
 
-def ticket(age_s: float) -> str:
+def ticket(age_s: float, offline: bool = False) -> str:
     """For a request that came so long ago, and goes to the scheduler now."""
     current, called = trace.get_current_span(), trace.get_current_span(_W3C.extract(_headers.get() or {}))
     inside = called.get_span_context().trace_id in (0, current.get_span_context().trace_id)
@@ -82,14 +82,18 @@ def ticket(age_s: float) -> str:
     sampler = getattr(tracers.for_instrumentation(), "sampler", None)
     sampled = sampler and sampler.should_sample(context, trace_id, names.GENERATE_SPAN).decision.is_sampled()
     span_id, age_s = _IDS.generate_span_id(), max(0, age_s)
-    return json.dumps([carrier, trace_id, span_id, sampled, _HOST, monotonic_ns(), age_s])
+    return json.dumps([carrier, trace_id, span_id, sampled, _HOST, monotonic_ns(), age_s, offline])
 
 
 class _Request:
     """Its times are on the monotonic clock, and 0 until they come."""
 
     def __init__(self, ticket: str, handle: Any, attributes: dict[str, Any]) -> None:
-        self.carrier, self.trace_id, self.span_id, self.sampled, host, sent_ns, age_s = json.loads(ticket)
+        self.carrier, self.trace_id, self.span_id, self.sampled, host, sent_ns, age_s, offline = json.loads(
+            ticket
+        )
+        # An offline job hands all its prompts in at once, so their wait is part of its work.
+        self.queue_role = names.INFERENCE_ROLE if offline else names.QUEUE_ROLE
         self.queued: int = min(sent_ns, monotonic_ns()) if host == _HOST else monotonic_ns()
         self.arrived = self.queued - int(age_s * 1e9)
         self.ids = self.trace_id.to_bytes(16, "big") + self.span_id.to_bytes(8, "big")
@@ -121,7 +125,7 @@ class _Request:
             per_token = (end - self.first_token) / 1e9 / (self.made - 1) if self.made > 1 else None
             latencies.record(span._replace(exported=exported), library, found[names.MODEL], first, per_token)
         for name, role, start, stop in (
-            (names.QUEUE_SPAN, names.QUEUE_ROLE, self.queued, self.scheduled),
+            (names.QUEUE_SPAN, self.queue_role, self.queued, self.scheduled),
             (names.PREFILL_SPAN, names.INFERENCE_ROLE, self.scheduled, self.first_token),
             (names.DECODE_SPAN, names.INFERENCE_ROLE, self.first_token, 0),
         ):
@@ -334,10 +338,9 @@ class Steps:
             self._stalled = None, 0
             if slow.returned:
                 watchdog.export(names.STOPPED_SPAN, slow.end_ns, None, "", {names.STOPPED_BY: "exit"})
-        under_way = [
-            each for each in list(self._unresolved.items()) if not each[0].end_ns or each[0].gpu.segment
-        ]
-        for step, thread in under_way[:1]:
+        for step, thread in list(self._unresolved.items())[:1]:
+            if step.end_ns and step.gpu.device is None:  # it waits only for the resolver
+                break
             waited = (now - step.start_ns) / 1e9
             if waited >= (self._stalled[1] if self._stalled[0] is step else STALL_S):
                 self._stalled = step, 2 * waited

@@ -25,14 +25,14 @@ class Vllm(Engine):
     name, title = "vllm", "vLLM"
     summary = "wraps vLLM's front end, scheduler and workers"
     made = operator.attrgetter("num_output_tokens")
-    _number = 0
+    _number, _offline = 0, False
 
     def seams(self) -> Iterable[tuple[str, str, Around]]:
         yield "vllm.utils.system_utils", "kill_process_tree", self.before(self.let_deliver)
         yield "vllm.tracing.otel", "init_otel_tracer", self.before(_keep_endpoint)
         yield f"{_ENGINE}.async_llm", "AsyncLLM.add_request", self._receive
         yield f"{_ENGINE}.llm_engine", "LLMEngine.add_request", self._receive
-        yield f"{_ENGINE}.output_processor", "OutputProcessor.add_request", self.before(_send)
+        yield f"{_ENGINE}.output_processor", "OutputProcessor.add_request", self.before(self._send)
         yield f"{_ENGINE}.output_processor", "OutputProcessor.process_outputs", self.after(_mark_stopped)
         yield f"{_ENGINE}.core", "EngineCoreProc.__init__", self.vital(self.take_process)
         yield f"{_ENGINE}.core", "EngineCoreProc.run_busy_loop", self.vital()
@@ -49,7 +49,11 @@ class Vllm(Engine):
         """vLLM is about to drop the headers, unless its own tracing is on."""
         with self.guard:
             note_headers(_signature(original).bind(*args, **kwargs).arguments.get("trace_headers"))
+            self._offline = not inspect.iscoroutinefunction(inspect.unwrap(original))
         return original(*args, **kwargs)
+
+    def _send(self, processor: object, request: Any, *_: object) -> None:
+        request.trace_headers = {**(request.trace_headers or {}), KEY: _ticket(request, self._offline)}
 
     def _admit(self, scheduler: Any, request: Any, *_: object) -> None:
         headers = dict(request.trace_headers or {})
@@ -105,10 +109,6 @@ def _keep_endpoint(*_: object) -> None:
     os.environ[KEPT + _ENDPOINT.name] = _ENDPOINT.text()
 
 
-def _send(processor: object, request: Any, *_: object) -> None:
-    request.trace_headers = {**(request.trace_headers or {}), KEY: _ticket(request)}
-
-
 def _mark_stopped(outputs: Any, *_: object) -> None:
     """The front end finds stop strings, and aborts those requests just as it does the cancelled ones.
 
@@ -117,5 +117,5 @@ def _mark_stopped(outputs: Any, *_: object) -> None:
     outputs.reqs_to_abort += [KEY + key for key in outputs.reqs_to_abort]
 
 
-def _ticket(request: Any) -> str:
-    return ticket(time_ns() / 1e9 - request.arrival_time)
+def _ticket(request: Any, offline: bool = False) -> str:
+    return ticket(time_ns() / 1e9 - request.arrival_time, offline)
