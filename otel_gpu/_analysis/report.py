@@ -231,7 +231,7 @@ class Reading:
 
     def __init__(self, spans: Iterable[Span]) -> None:
         self.run, self._analyses, others = Run(), [make() for make in ANALYSES], Counter[Process]()
-        self._first_status = 2**63
+        self._first_status, recorded = 2**63, set[Process]()
         feed = _feeder(self.run, self._analyses)
         with contextlib.closing(Spool()) as requests:
             for span in spans:
@@ -241,6 +241,7 @@ class Reading:
                         requests.add(span)
                 elif span.role in _STATUS_ROLES:
                     self.run.lives.add_status(span)
+                    recorded.add(span.process)
                     self._first_status = min(self._first_status, span.start)
                     for analysis in self._analyses:
                         analysis.add_status(span)
@@ -249,7 +250,8 @@ class Reading:
             for span in _own_requests(self.run, requests) if others else ():
                 del others[span.process]  # its framework's other spans are no other program's either
                 feed(span)
-        self.others = others.total()
+        # A library's own spans, from a process that we trace, are no other program's.
+        self.others = sum(count for process, count in others.items() if process not in recorded)
 
     def gone_ns(self) -> int:
         """How long the run had lasted before its first span that is left, as when old files were deleted."""

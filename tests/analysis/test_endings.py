@@ -10,7 +10,7 @@ import pytest
 
 from tests.analysis.samples import cli, report, write
 from tests.analysis.training import job, slow
-from tests.support.programs import spans_in
+from tests.support.programs import named, spans_in
 
 START = """
 otel_gpu.configure()
@@ -304,3 +304,16 @@ def test_of_a_spawned_trainer_the_error_is_blamed_and_not_its_parents_exit(progr
     programs.run(START + textwrap.dedent(code), 1)
     (finding,) = report(programs.folder)["findings"]
     assert finding["summary"] == "The program crashed after step 2, at program.py:14: ValueError: bad batch."
+
+
+def test_a_child_whose_target_returns_has_exited(programs):
+    code = """
+        import multiprocessing
+        otel_gpu.configure()
+        if __name__ == "__main__":
+            (child := multiprocessing.get_context("spawn").Process(target=dir)).start()
+            child.join()
+    """
+    programs.run(code)
+    ends = named(spans_in(programs.folder, records=True), "otel_gpu.process.end")
+    assert [span["attributes"]["otel_gpu.process.ended_by"] for span in ends] == ["exit", "exit"]

@@ -175,3 +175,13 @@ def test_a_scheduler_is_blamed_if_it_crashed_before_its_workers_ended(tmp_path, 
     states, found = verdict(tmp_path, scheduler, process(2, [0, 11], "b,a", 0, "SIGTERM", [fold(0)]))
     assert states == [state]
     assert [text for _, text in found] == ["Process 1 on node0 crashed."] * (state == "crashed")
+
+
+@pytest.mark.parametrize(("later_ms", "kinds"), [(10, []), (20, ["slowdown"])])
+def test_requests_that_are_slower_in_a_fuller_batch_are_no_slowdown(tmp_path, later_ms, kinds):
+    requests = [generate(500 * number, delay=200 * (number >= 40)) for number in range(80)]
+    steps = [
+        fold(number, gpu=later_ms if number >= 40 else 10, figures={"engine.requests": size})
+        for number, size in enumerate([1] * 40 + [1, 8] * 20)
+    ]
+    assert [one["kind"] for one in findings(tmp_path, requests, [steps])] == kinds

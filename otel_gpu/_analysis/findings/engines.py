@@ -11,7 +11,7 @@ from itertools import product
 from statistics import median
 from typing import NamedTuple
 
-from otel_gpu._analysis import phrases, stacks
+from otel_gpu._analysis import onset, phrases, stacks
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
@@ -24,7 +24,7 @@ _HELD_UP, _HELD_UP_MS = 0.3, 25.0
 _LONG = 4  # a prompt is long beside one that is so many times shorter
 _MIN_STEPS, _SLOW_RANK = 20, 0.15
 _STAGES = (names.QUEUE_SPAN, names.PREFILL_SPAN, names.DECODE_SPAN)
-_FULL = 0.8
+_FULL, _SLOWER = 0.8, 1.2
 _HALT_MS = 20_000  # a step that takes so long has stood still
 _ENDS = ("crash", "hang", "silent_rank")  # all follow from a step that failed
 
@@ -91,6 +91,8 @@ class Engines(Analysis):
         vague = [("errors", names.ENGINE_STEP_SPAN)]
         if found or self._failed or self._offline:
             vague += product(("slow_calls", "overload"), (names.GENERATE_SPAN, names.QUEUE_SPAN))
+        if _only_load_changed([same[0] for same in self._steps.values()]):
+            vague.append(("slowdown", names.GENERATE_SPAN))
         run.findings[:] = [one for one in run.findings if (one.kind, one.span) not in vague]
         if self._failed and not any(one.kind == "out_of_memory" for one in run.findings):
             run.findings[:] = [one for one in run.findings if one.kind not in _ENDS]
@@ -131,6 +133,16 @@ class Engines(Analysis):
 
 def _count(step: Span) -> float:
     return step.amount(names.ENGINE_STEPS) or 1
+
+
+def _only_load_changed(steps: list[Span]) -> bool:
+    """A request takes longer in a fuller batch. That is no slowdown while steps with one batch size keep their time."""
+    by_size: dict[float, list[float]] = defaultdict(list)
+    for one in sorted(steps, key=lambda one: one.start):
+        if not one.amount(names.ENGINE_PREFILL_TOKENS):
+            by_size[one.amount(names.ENGINE_REQUESTS) or 0].append(one.longest_ms / _count(one))
+    rises = [onset.find(times) for times in by_size.values()]
+    return len(by_size) > 1 and not any(rise and rise.after >= _SLOWER * rise.before for rise in rises)
 
 
 def _prefill_end(request: _Request) -> float:

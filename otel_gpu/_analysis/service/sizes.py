@@ -37,7 +37,7 @@ class Fit(NamedTuple):
 
     def __str__(self) -> str:
         terms = (f"{number(rate)} ms * {' * '.join(size)}" for size, rate in self.rates.items())
-        return " + ".join([duration(self.base), *terms])
+        return " + ".join([*[duration(self.base)] * (self.base > 0), *terms])
 
 
 def fit(calls: Sequence[Call]) -> Fit:

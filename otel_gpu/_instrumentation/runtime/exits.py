@@ -121,8 +121,10 @@ class Exits:
             return _of_error(error)
         if self._uncaught:
             return self._uncaught[0]
-        if threading.main_thread().is_alive():
-            return Cause("shutdown") if stdlib.pool_connections() is None else Cause("exit", 0)
+        if (main := threading.main_thread()).is_alive():
+            # A child of multiprocessing runs that module's exit hooks once its target has returned.
+            has_returned = any(each.module == "multiprocessing.util" for each in frames.of_thread(main.ident))
+            return Cause("exit", 0) if has_returned or stdlib.pool_connections() else Cause("shutdown")
         if (frame := self._bottom) and "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]:
             return Cause("exit", 0)
         if call := self._latest and self._latest():  # a cycle of references has kept the traceback
