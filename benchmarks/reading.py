@@ -20,8 +20,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-MAX_SECONDS = 60  # of CPU time, which other work on the machine changes least
-MAX_MEGABYTES = 500
+MAX_SECONDS = 20  # of CPU time, which other work on the machine changes least
+MAX_MEGABYTES = 400
 MAX_SCALING = 15  # how many times the CPU time ten times the spans may take
 
 RANKS = 8

@@ -353,3 +353,18 @@ def test_the_log_has_its_steps_in_order_and_no_false_time_while_the_host_is_far_
     )
     assert [number for number, _ in lines] == ["199", "399", "599"]
     assert lines[0][1] and all(float(seconds) >= 0.79 for _, seconds in lines if seconds)
+
+
+def test_a_wrapped_model_that_is_evaluated_without_its_wrapper_is_not_in_the_next_step(programs):
+    code = """
+        import torch
+        model = torch.nn.DataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.ones(1, 1)).backward()
+            optimizer.step()
+            with torch.no_grad():
+                model.module(torch.ones(1, 1))
+    """
+    names = [span["name"] for span in programs.command("run", programs.write(code)).spans]
+    assert (names.count("step"), names.count("evaluation")) == (3, 3)

@@ -131,8 +131,8 @@ class AutoSteps:
         if self._is_on() and self._trains_here() and sys.modules["torch"].is_grad_enabled():
             self._train()
 
-    def before_forward(self, module: Module, args: Args, device: int | None) -> Context | None:
-        """For an outermost call. Gives the parent for its span, if that is an evaluation."""
+    def before_forward(self, module: Module, inner: Module, args: Args, device: int | None) -> Context | None:
+        """For an outermost call of `inner`, or of a wrapper such as DDP. Gives the evaluation that it is in, if any."""
         if not self._is_on():
             if steps.enclosing() is None:
                 fetches.release()
@@ -140,6 +140,7 @@ class AutoSteps:
         has_batch, evaluation = evaluations.batches.take(), evaluations.thread.evaluation
         if self._is_trained_call(module, args):
             self._trained[id(module), module.training], self._loop.subject = module, id(module)
+            self._trained[id(inner), module.training] = inner  # one rank may evaluate it without the wrapper
             if evaluation is not None and evaluation.has_batch and not evaluation.end_ns:
                 self._learn_teachers(evaluation)
             self._train(id(module), device)

@@ -162,7 +162,7 @@ def _open(opened: list[_ModuleSpan], module: Module, outer: str | None, args: Ar
         device = common.device_of(parameters(module), args, kwargs.values()) if is_traced else None
         if is_call and not in_backward and _is_model(module):
             parent, thread.model = (
-                finder.before_forward(module, args, device) if is_traced else None,
+                finder.before_forward(module, unwrapped(module), args, device) if is_traced else None,
                 id(module),
             )
             if sys.modules["torch"].is_grad_enabled():
