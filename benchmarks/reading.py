@@ -20,7 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-MAX_SECONDS = 20  # of CPU time, which other work on the machine changes least
+MAX_SECONDS = 20
 MAX_MEGABYTES = 400
 MAX_SCALING = 15  # how many times the CPU time ten times the spans may take
 
@@ -162,7 +162,7 @@ def main() -> int:
         megabytes, whole = measure(write, count)
         for command, usage in whole.items():
             miss = (
-                usage.cpu_s > MAX_SECONDS
+                usage.wall_s > MAX_SECONDS
                 or usage.megabytes > MAX_MEGABYTES
                 or usage.cpu_s > MAX_SCALING * tenth[command].cpu_s
             )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +13,7 @@ from pathlib import Path
 
 from otel_gpu._analysis.model import Span, TraceError
 from otel_gpu._analysis.phrases import listed, moment
-from otel_gpu._analysis.readers import dumps
+from otel_gpu._analysis.readers import ahead, dumps
 from otel_gpu._analysis.readers.faults import read_fault
 from otel_gpu._analysis.readers.files import Warn, files_in, read_stream
 from otel_gpu._analysis.readers.jaeger import Jaeger, is_url
@@ -130,7 +132,10 @@ def _file(path: Path, named: bool, warn: Warn, progress: Progress) -> Iterator[S
             warn(f"skipped {path}: it is no longer there")  # a running job deletes its oldest files
             return
         with stream:
-            yield from read_stream(stream, str(path), warn, progress.advance, strict=named)
+            reader: ahead.Reader = functools.partial(read_stream, stream, str(path), strict=named)
+            if ahead.pays(os.fstat(stream.fileno()).st_size):
+                reader = functools.partial(ahead.read, reader, str(path))
+            yield from reader(warn, progress.advance)
 
 
 @contextlib.contextmanager
