@@ -338,7 +338,7 @@ def test_work_that_steps_with_no_gpu_time_left_queued_is_no_pause():
     assert ["unknown in 9 steps of 20" in one for one in report.unknowns] == [True]
 
 
-@pytest.mark.parametrize("slow", [[20], range(4, 40, 5), range(16)])
+@pytest.mark.parametrize("slow", [[20], [6, 9, 17, 22, 35], [8, 20, 32], range(16)])
 def test_steps_that_are_slow_only_at_times_are_noted_with_their_span(slow):
     report = train(lambda step, _: 49 + 900 * (step in slow))
     text = " ".join(" ".join(terminal.render(report)).split())
@@ -376,3 +376,23 @@ def test_a_span_that_only_an_unlisted_rank_makes_is_known_by_its_name(span, kind
             }
         )
     assert only(trace.report, kind, [2]).advice.startswith(advice)
+
+
+@pytest.mark.parametrize(("period", "length"), [(2, 1), (5, 1), (10, 1), (8, 2)])
+def test_steps_that_are_slow_at_a_fixed_interval_are_a_finding(period, length):
+    slow = [step for step in range(5, 40) if (step - 5) % period < length]
+    (found,) = train(lambda step, _: 49 + 900 * (step in slow)).findings
+    assert (found.kind, found.span, found.step, found.ranks) == ("slowdown", "forward", 5, None)
+    assert found.share == pytest.approx(900 * len(slow) / (900 * len(slow) + 3900))
+    assert found.summary.startswith(f"Slow steps come every {period} steps, and take up to 1")
+
+
+def test_steps_with_more_to_do_at_a_fixed_interval_are_no_finding():
+    trace = Trace()
+    for step in range(40):
+        trace.work("forward", 100)
+        if step % 5 == 4:
+            trace.work("train_generator", 200)
+        trace.step()
+    assert trace.report.findings == []
+    assert "extra work is in train_generator" in " ".join(" ".join(terminal.render(trace.report)).split())

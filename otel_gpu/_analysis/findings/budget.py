@@ -151,7 +151,11 @@ class WallTime(Analysis):
         curves = self._values.curves(job, budget.step_name, *account.loops[budget.step_name])
         lines = [run.which(job) + _describe(budget, account), *_own_code(job, account)]
         if not findings:
-            lines += pace.slow_steps(job, run.losses[job], account.positions[account.main_loop])
+            for one in pace.slow_steps(job, run.losses[job], account.positions[account.main_loop]):
+                if isinstance(one, Finding):
+                    findings.append(replace(one, summary=run.which(job) + one.summary))
+                else:
+                    lines.append(one)
         blocks = Text(lines), Shares(budget.shares), Curves(curves)
         return Result(findings, Section("budget", "Wall time", blocks), unknowns, {"budget": budget})
 
