@@ -15,6 +15,7 @@ from otel_gpu._analysis.live import crowd, followers, screen, window
 from otel_gpu._analysis.live.watcher import Watcher
 from otel_gpu._analysis.model import TraceError
 from otel_gpu._analysis.readers.sources import Query
+from otel_gpu._cli import watch
 from otel_gpu._util.text import width
 from tests.analysis.samples import EPOCH_NS, attributes, cli, ended, lines, report, request, span
 from tests.analysis.serving import served
@@ -378,3 +379,17 @@ def test_jaeger_is_followed_from_its_last_call(stack, scene):
         {one.trace_id for spans, _ in search.read() for one in spans if one.name == "step"} for _ in "12"
     )
     assert len(first) == 16 and len(second) <= 6
+
+
+def test_a_run_that_gets_its_id_at_the_first_step_is_announced_once(scene, capsys):
+    output = watch._Output(as_json=False)
+    scene.write(request([record(1)]))
+    scene.now += 1
+    output.follow(scene.watcher)
+    early = scene.watcher.run.id
+    scene.write(step(0, 1, **{"training.run_id": "agreed"})[0])
+    scene.now += 1
+    output.follow(scene.watcher)
+    said = [line.split(" ", 1)[1] for line in capsys.readouterr().out.splitlines() if " Run " in line]
+    assert said[0].startswith(f"Run {early} is running")
+    assert said[1:] == [f"Run {early} goes by agreed from now on."]
