@@ -127,9 +127,10 @@ def test_requests_that_wait_for_a_stuck_step_are_no_overload(tmp_path, failed):
     )
 
 
-def process(pid, seconds, lineage, rank=None, by=None, spans=()):
+def process(pid, seconds, lineage, rank=None, by=None, spans=(), **about):
     """It has a heartbeat every ten seconds, and ends `by` that at the last."""
     more = {"otel_gpu.role": "process", "otel_gpu.process.lineage": lineage}
+    more |= {f"otel_gpu.process.{key}": value for key, value in about.items()}
     records = [span("otel_gpu.process.heartbeat", 1000 * at, 0, rank=rank, more=more) for at in seconds]
     if by:
         more["otel_gpu.process.ended_by"] = by
@@ -185,3 +186,32 @@ def test_requests_that_are_slower_in_a_fuller_batch_are_no_slowdown(tmp_path, la
         for number, size in enumerate([1] * 40 + [1, 8] * 20)
     ]
     assert [one["kind"] for one in findings(tmp_path, requests, [steps])] == kinds
+
+
+@pytest.mark.parametrize("broken", [None, 0, 1])
+def test_replicas_are_one_run_and_a_fault_is_in_one_of_them(tmp_path, broken):
+    workers = [
+        process(
+            10 * (replica + 1) + rank,
+            [0, 10] if (replica, rank) == (broken, 1) else [0, 10, 20],
+            f"{replica}{rank},a",
+            rank,
+            "exception" if (replica, rank) == (broken, 1) else "SIGTERM",
+            [fold(0, rank)] * (replica == 0),  # the other has had no request
+        )
+        for replica in range(2)
+        for rank in range(2)
+    ]
+    states, found = verdict(tmp_path, process(1, [0, 10, 20], "a", by="SIGTERM"), *workers)
+    if broken is None:
+        assert (states, found) == (["terminated"], [])
+    else:
+        summary = f"In the replica of process {10 * (broken + 1)} on node0: Rank 1 crashed."
+        assert (states, found) == (["crashed"], [("crash", summary)])
+
+
+@pytest.mark.parametrize(("served", "kinds"), [(True, []), (False, ["hang"])])
+def test_a_long_start_is_no_hang_once_a_request_was_served(tmp_path, monkeypatch, served, kinds):
+    monkeypatch.setattr(processes, "is_alive", lambda name: True)
+    engine = process(1, [0, 70], "a", spans=generate(72_000) * served, still_ms=65_000)
+    assert [kind for kind, _ in verdict(tmp_path, engine)[1]] == kinds

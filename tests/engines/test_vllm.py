@@ -79,6 +79,23 @@ class TestServer(checks.AnyServer):
         assert [(each["kind"], each["ranks"]) for each in stoppages(server)] == [("silent_rank", [1])]
 
 
+def test_data_parallel_engines_tell_a_stop_string_from_a_stop_of_the_server(tmp_path, model):
+    flags = "--data-parallel-size 2 --api-server-count 1"
+    shared_node = {
+        "VLLM_CPU_SIM_MULTI_NUMA": 0
+    }  # any value lets them share it, and 0 leaves the threads unbound
+    with servers.Server("vllm", tmp_path, model, *flags.split(), **shared_node) as server:
+        checks.AnyServer().test_a_request_that_meets_its_stop_string_is_not_cancelled(server, model)
+        (tmp_path / "fault").write_text("all 0.1")
+        with server.open(prompt(5), 500, 905, stream=True) as answer:
+            answer.readline()
+            server.stop()
+    (found,) = (each for each in named(server.spans(), "generate") if int(each["trace_id"], 16) == 905)
+    assert found["attributes"]["otel_gpu.unfinished"] and "otel_gpu.cancelled" not in found["attributes"]
+    assert [run["state"] for run in report(server.folder)["runs"]] == ["terminated"]
+    assert not stoppages(server)
+
+
 OFFLINE = """
 import json, sys
 import otel_gpu

@@ -52,9 +52,10 @@ class Endings(Analysis):
 
     def finish(self, run: Run) -> Result:
         findings = [
-            dataclasses.replace(finding, summary=run.which(attempt) + finding.summary)
+            dataclasses.replace(finding, summary=run.which(attempt) + _which(attempt, part) + finding.summary)
             for attempt in reversed(run.attempts)
-            for finding in self._findings(attempt)
+            for part in attempt.replicas or [attempt]
+            for finding in self._findings(part)
         ]
         stalls = sorted(
             (Stall(*key, n) for key, n in self._stalls.items()), key=lambda s: (s.span, s.rank or 0)
@@ -135,6 +136,11 @@ class Endings(Analysis):
                 ]
                 yield causes.left(gone) if gone else finding
             self._unknowns += launch.unknowns
+
+
+def _which(attempt: Attempt, replica: Attempt) -> str:
+    first = min(replica.members, key=lambda life: life.rank or 0).process
+    return f"In the replica of process {first.pid} on {first.host}: " if attempt.replicas else ""
 
 
 def _outlasted(life: Life, other: Life) -> bool:

@@ -26,6 +26,8 @@ class Attempt:
     jobs: list[Job] = field(default_factory=list)
     launchers: list[Life] = field(default_factory=list)  # they started members, and did not train
     helpers: list[Life] = field(default_factory=list)  # such as a loader's workers: their end says nothing
+    #: An engine's replicas, if it has several. Each counts its ranks from 0, and they never wait for each other.
+    replicas: list[Attempt] = field(default_factory=list)
     start: int = 2**64
     end: int = 0
     ranks: set[int | None] = field(default_factory=set)
@@ -184,7 +186,38 @@ def find(lives: Sequence[Life], jobs: Iterable[Job], now: int) -> list[Attempt]:
                 attempts.append(Attempt([life]))
     for attempt in attempts:
         attempt.judge(now)
-    return sorted(attempts, key=lambda attempt: attempt.start)
+    return _join_replicas(sorted(attempts, key=lambda attempt: attempt.start))
+
+
+def _join_replicas(attempts: list[Attempt]) -> list[Attempt]:
+    """Groups of ranks that serve under one name at one time, though some may have had no request."""
+    groups: list[list[Attempt]] = []
+    latest: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        group = latest.get(service := _service(attempt), [])
+        if not attempt.is_ranked or attempt.jobs:
+            groups.append([attempt])
+        elif any(_gap(one, attempt) < 0 for one in reversed(group)):
+            group.append(attempt)
+        else:
+            latest[service] = [attempt]
+            groups.append(latest[service])
+    found = []
+    for group in groups:
+        if group[1:] and any(_has_engine_steps(life) for one in group for life in one.members):
+            whole = Attempt([life for one in group for life in one.members], replicas=group)
+            whole.launchers = [life for one in group for life in one.launchers]
+            whole.helpers = [life for one in group for life in one.helpers]
+            found.append(whole)
+        else:
+            found += group
+    return sorted(found, key=lambda attempt: attempt.start)
+
+
+def _has_engine_steps(life: Life) -> bool:
+    if not (records := life.records):
+        return False
+    return any(records.labels[one.label].span_role == names.ENGINE_ROLE for one in records)
 
 
 def _takes_part(life: Life, above: list[Life]) -> bool:

@@ -92,7 +92,9 @@ class LastSeen:
 
     @property
     def still_ms(self) -> float:
-        return self.life.amount(names.PROCESS_STILL_MS) or 0
+        """As of its last record, unless it has worked since."""
+        went_on = (record := self.life.record) and any(_work_after(self.life, record.end))
+        return 0 if went_on else self.life.amount(names.PROCESS_STILL_MS) or 0
 
     @property
     def stack(self) -> str:

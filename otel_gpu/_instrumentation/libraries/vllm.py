@@ -25,7 +25,7 @@ class Vllm(Engine):
     name, title = "vllm", "vLLM"
     summary = "wraps vLLM's front end, scheduler and workers"
     made = operator.attrgetter("num_output_tokens")
-    _number, _offline = 0, False
+    _number, _offline, _stopped = 0, False, frozenset[str]()
 
     def seams(self) -> Iterable[tuple[str, str, Around]]:
         yield "vllm.utils.system_utils", "kill_process_tree", self.before(self.let_deliver)
@@ -33,7 +33,8 @@ class Vllm(Engine):
         yield f"{_ENGINE}.async_llm", "AsyncLLM.add_request", self._receive
         yield f"{_ENGINE}.llm_engine", "LLMEngine.add_request", self._receive
         yield f"{_ENGINE}.output_processor", "OutputProcessor.add_request", self.before(self._send)
-        yield f"{_ENGINE}.output_processor", "OutputProcessor.process_outputs", self.after(_mark_stopped)
+        yield f"{_ENGINE}.output_processor", "OutputProcessor.process_outputs", self.after(self._mark_stopped)
+        yield f"{_ENGINE}.core_client", "DPLBAsyncMPClient._abort_requests", self.before(self._mark_again)
         yield f"{_ENGINE}.core", "EngineCoreProc.__init__", self.vital(self.take_process)
         yield f"{_ENGINE}.core", "EngineCoreProc.run_busy_loop", self.vital()
         yield f"{_ENGINE}.core", "EngineCore.__init__", self.run  # no span while it sizes its cache
@@ -54,6 +55,18 @@ class Vllm(Engine):
 
     def _send(self, processor: object, request: Any, *_: object) -> None:
         request.trace_headers = {**(request.trace_headers or {}), KEY: _ticket(request, self._offline)}
+
+    def _mark_stopped(self, outputs: Any, *_: object) -> None:
+        """The front end finds stop strings, and aborts those requests just as it does the cancelled ones.
+
+        A second id tells them apart. The scheduler ignores an id that it does not know.
+        """
+        self._stopped = frozenset(outputs.reqs_to_abort)
+        outputs.reqs_to_abort += [KEY + key for key in self._stopped]
+
+    def _mark_again(self, client: object, keys: list[str], *_: object) -> None:
+        """With several engines, the front end drops the ids that none of them has."""
+        keys += [KEY + key for key in self._stopped.intersection(keys)]
 
     def _admit(self, scheduler: Any, request: Any, *_: object) -> None:
         headers = dict(request.trace_headers or {})
@@ -107,14 +120,6 @@ class Vllm(Engine):
 def _keep_endpoint(*_: object) -> None:
     """vLLM tells its children its own endpoint through the standard variable. Our spans must not follow."""
     os.environ[KEPT + _ENDPOINT.name] = _ENDPOINT.text()
-
-
-def _mark_stopped(outputs: Any, *_: object) -> None:
-    """The front end finds stop strings, and aborts those requests just as it does the cancelled ones.
-
-    A second id tells them apart. The scheduler ignores an id that it does not know.
-    """
-    outputs.reqs_to_abort += [KEY + key for key in outputs.reqs_to_abort]
 
 
 def _ticket(request: Any, offline: bool = False) -> str:
