@@ -152,6 +152,20 @@ def after_fork() -> None:
 class ActiveSpan:
     """Times are on the monotonic clock. No method raises, but for an interrupt of the program's."""
 
+    # With the rest, these are more fields than Python keeps without a dictionary for each object.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "end_ns",
+        "entry",
+        "gpu",
+        "name",
+        "parent",
+        "role",
+        "span",
+        "spec",
+    )
+
     policy = Policy()
     #: Its number, if it is a training step.
     step: int | None = None

@@ -57,6 +57,22 @@ for _ in range(2000):
     assert 1 <= sum("host.cpu_ms" in span["attributes"] for span in named(spans, "tiny")) < 200
 
 
+def test_a_long_span_in_a_burst_of_short_ones_has_only_its_own_cpu_time(programs):
+    code = """
+for name, action in [("busy", compute), ("asleep", time.sleep)] * 5:
+    for _ in range(300):
+        with otel_gpu.span("tiny"): pass
+    with otel_gpu.span(name):
+        action(0.03)
+"""
+    spans = programs.run(START + code).spans
+    busy, asleep = (
+        [each["attributes"]["host.cpu_ms"] for each in named(spans, name)] for name in ("busy", "asleep")
+    )
+    assert len(busy) == len(asleep) == 5
+    assert min(busy) >= 29.5 and sorted(busy)[2] < 33 and 0 <= min(asleep) <= sorted(asleep)[2] < 3
+
+
 def functions(spans, times="otel_gpu.sampled.ms"):
     found = Counter()
     for values in (span["attributes"] for span in spans if times in span["attributes"]):

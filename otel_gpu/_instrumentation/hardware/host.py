@@ -20,6 +20,8 @@ from otel_gpu._util.patching import Patches
 _SHORT_NS, _SHORT_SPANS_NS = 10_000_000, 100_000_000
 #: A thread's wait for a core is read again once it has been off its core for this long.
 _OFF_CORE_NS = 1_000_000
+#: A span that starts so soon after a reading, and is measured only if it is long, goes by that reading.
+_FRESH_NS = 500_000
 _WAITED = re.compile(rb"\A[1-9]\d* (\d+)")  # a sandbox may give only zeros
 _RESIDENT_KIB = re.compile(rb"\n(?:VmRSS|RssFile):\s*(\d+)")
 
@@ -41,6 +43,7 @@ def _numbers(path: bytes, pattern: re.Pattern[bytes]) -> list[int]:
 class _Thread:
     def __init__(self) -> None:
         self.last_step_end: tuple[int, int, int | None] | None = None
+        self.latest: tuple[int, int, int | None] = 0, 0, None
         self.next_short_ns = 0
         self._off_core_ns = -sys.maxsize
         self._waited_ns: int | None = None
@@ -51,7 +54,8 @@ class _Thread:
         if now - cpu - self._off_core_ns > _OFF_CORE_NS:
             self._off_core_ns = now - cpu
             self._waited_ns = min(_numbers(b"/proc/thread-self/schedstat", _WAITED), default=None)
-        return now, cpu, self._waited_ns
+        self.latest = now, cpu, self._waited_ns
+        return self.latest
 
 
 class _Usage:
@@ -59,7 +63,11 @@ class _Usage:
 
     def __init__(self, span: ActiveSpan, thread: _Thread) -> None:
         self._span, self._thread, self._paused = span, thread, False
-        self._began = (span.step is not None and thread.last_step_end) or thread.read(span.start_ns)
+        now, (then, cpu, waited) = span.start_ns, thread.latest
+        if span.step is None and 0 <= now - then < _FRESH_NS and now + _SHORT_NS < thread.next_short_ns:
+            self._began = now, cpu + now - then, waited
+        else:
+            self._began = (span.step is not None and thread.last_step_end) or thread.read(now)
 
     def pause(self) -> None:
         """A step that was found ends at its last pause."""
@@ -86,7 +94,7 @@ class _Usage:
             _, cpu, waited = reading = self._thread.read(now)
             if span.step is not None:
                 self._thread.last_step_end = reading
-            busy = min(cpu - cpu_before, now - began)
+            busy = max(0, min(cpu - cpu_before, now - began))
             found[names.HOST_CPU_MS] = busy // 1000 / 1000
             if waited is not None and waited_before is not None:
                 found[names.HOST_CORE_WAIT_MS] = (

@@ -57,7 +57,9 @@ class _Sampled:
     def __init__(self, span: ActiveSpan) -> None:
         self.span = span
         self.samples: _Samples | None = None
-        self.resume()
+        self.thread, self.task = get_ident(), 0
+        if span.runner != self.thread:
+            self.resume()
 
     def resume(self) -> None:
         self.thread, self.task = get_ident(), 0
