@@ -207,14 +207,14 @@ def _awaiting(waiter: Any) -> Iterator[FrameType]:
     """A suspended task's frames, outermost first."""
     while waiter is not None:
         if type(waiter).__name__ in ("async_generator_asend", "async_generator_athrow"):
-            waiter = next((each for each in gc.get_referents(waiter) if hasattr(each, "ag_frame")), None)
+            waiter = next((each for each in gc.get_referents(waiter) if hasattr(each, "ag_await")), None)
         for frame, inner in (
             ("cr_frame", "cr_await"),
             ("ag_frame", "ag_await"),
             ("gi_frame", "gi_yieldfrom"),
         ):
-            if getattr(waiter, frame, None) is not None:
-                yield getattr(waiter, frame)
+            if found := frames.at_once(filter(None, map(getattr, [waiter], [frame], [None]))):
+                yield found[0]
                 waiter = getattr(waiter, inner)
                 break
         else:

@@ -14,14 +14,17 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, chain, islice, repeat, takewhile, tee
+from itertools import accumulate, chain, repeat, takewhile, tee
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from otel_gpu._util.text import LIBRARY_PATH
 
+T = TypeVar("T")
+
 _COMMAND = re.compile(r"/bin/[^/.]+$")  # the script that pip makes for an entry point
 _MAX_FRAMES = 60
+_call = operator.methodcaller("__call__")
 _read = operator.attrgetter("f_code", "f_lineno", "f_globals")
 
 
@@ -43,34 +46,42 @@ def places(walked: Iterable[tuple[FrameType, int]]) -> list[Place]:
     return [_place(frame.f_code, line, frame.f_globals) for frame, line in walked]
 
 
-def _entry(read: Callable[[], dict[int, Any]], thread: int | None) -> Iterator[Any]:
-    """The thread's entry in `sys._current_frames` or its twin, or None, once it is asked for.
+def at_once(items: Iterator[T]) -> list[T]:
+    """Takes them all with no collection meanwhile.
 
-    Before Python 3.12, a collection that starts inside those deadlocks. The four calls run with no bytecode between
-    them, so no other thread sees or changes the collector's setting.
+    Before Python 3.12 one can start at any allocation. Inside `sys._current_frames` it deadlocks, and inside `f_back`
+    it lets the other thread free the frame that is being read. The four calls run with no bytecode between them, so
+    no other thread sees or changes the collector's setting.
     """
     if not getattr(sys, "_is_gil_enabled", lambda: True)():  # reading another thread's frame could crash
-        return iter([None])
-    call = operator.methodcaller("__call__")
-    noted, restore = tee(map({True: gc.enable, False: gc.disable}.get, map(call, [gc.isenabled])))
-    steps = noted, map(call, [gc.disable]), map(call, [read]), map(call, restore)
-    entries = map(operator.itemgetter(2), islice(zip(*steps, strict=True), 1))
-    return map(operator.methodcaller("get", thread), entries)
+        return []
+    noted, restore = tee(map({True: gc.enable, False: gc.disable}.get, map(_call, [gc.isenabled])))
+    steps = noted, map(_call, [gc.disable]), map(list, [items]), map(_call, restore)
+    return next(zip(*steps, strict=True))[2]
 
 
-def walk(thread: int | None) -> Iterator[FrameType]:
+def _entry(read: Callable[[], dict[int, Any]], thread: int | None) -> Iterator[Any]:
+    """The thread's entry in `sys._current_frames` or its twin, or None, once it is asked for."""
+    return map(operator.methodcaller("get", thread), map(_call, [read]))
+
+
+def _walk(thread: int | None) -> Iterator[FrameType]:
     """From the innermost frame outwards."""
     return takewhile(bool, accumulate(chain(_entry(sys._current_frames, thread), repeat("f_back")), getattr))
 
 
+def outermost(thread: int | None) -> FrameType | None:
+    return next(reversed(at_once(_walk(thread))), None)
+
+
 def of_thread(thread: int | None) -> list[Place]:
     """Outermost first. Empty once the thread has ended."""
-    return [_place(*each) for each in reversed(list(map(_read, walk(thread))))]
+    return [_place(*each) for each in reversed(at_once(map(_read, _walk(thread))))]
 
 
 def error_handled_by(thread: int | None) -> BaseException | None:
     """The exception for which it is in an `except` or a `finally`, if any."""
-    (found,) = _entry(sys._current_exceptions, thread)
+    (found,) = at_once(_entry(sys._current_exceptions, thread)) or [None]
     return found[1] if isinstance(found, tuple) else found  # type: ignore[no-any-return]  # a tuple before 3.12
 
 

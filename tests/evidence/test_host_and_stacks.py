@@ -198,3 +198,34 @@ def test_reading_a_threads_stack_keeps_none_of_its_variables_alive():
     finally:
         sys.settrace(None)
     assert alive == [None] and frames.own(stack).code.co_name == "work"
+
+
+@pytest.mark.parametrize("threshold", range(200, 204))
+def test_no_collection_lets_a_thread_go_on_while_its_stack_is_read(programs, threshold):
+    """Before Python 3.12, reading `f_back` allocates, and would then write to a frame that is gone."""
+    code = """
+import gc, threading
+from otel_gpu._util import frames
+
+def down(depth):
+    return down(depth - 1) if depth else (arrived.set(), held.acquire())
+
+def overwrite(depth, a={}, b={}, c={}, d={}, e={}, f={}, g={}, h={}, i={}, j={}, k={}, l={}, m={}, n={}):
+    return overwrite(depth - 1) if depth else time.sleep(60)
+
+def let_it_go_on(*_):
+    if held.locked():
+        held.release()
+        time.sleep(0.2)
+
+arrived, held = threading.Event(), threading.Lock()
+held.acquire()
+(thread := threading.Thread(target=lambda: (down(300), overwrite(300)), daemon=True)).start()
+arrived.wait()
+gc.collect()
+gc.callbacks.append(let_it_go_on)
+gc.set_threshold(THRESHOLD)
+names = [each.code.co_name for each in frames.of_thread(thread.ident)]
+print(json.dumps([gc.isenabled(), names.count("down"), names[0]]))
+"""
+    assert programs.run(code.replace("THRESHOLD", str(threshold))).value == [True, 301, "_bootstrap"]

@@ -94,7 +94,7 @@ class Exits:
         self._uncaught: list[Cause] = []
         #: The program's outermost frame.
         self._bottom: FrameType | None = None
-        for frame in list(frames.walk(threading.main_thread().ident))[-1:]:
+        if frame := frames.outermost(threading.main_thread().ident):
             self._bottom = frame if frame.f_globals.get("__name__") in ("__main__", "runpy") else None
         patches.wrap(sys, "exit", self._wrap)
 
