@@ -41,7 +41,11 @@ class _Request(msgspec.Struct, rename="camel"):
     resource_spans: list[_Resource]
 
 
-_decode_request = msgspec.json.Decoder(_Request).decode
+class _Answer(msgspec.Struct, forbid_unknown_fields=True):
+    result: _Request  # of Jaeger's v3 API
+
+
+_decode_request, _decode_answer = msgspec.json.Decoder(_Request).decode, msgspec.json.Decoder(_Answer).decode
 
 
 class TooLong(Exception):
@@ -94,9 +98,10 @@ def _document(text: str, start: int) -> tuple[Any, int]:
 
 
 def _request(line: str) -> dict[str, Any]:
+    request = _decode_answer(line).result if line.startswith('{"result"') else _decode_request(line)
     entries = [
         {"resource": one.resource, "scopeSpans": list(map(msgspec.structs.asdict, one.scope_spans))}
-        for one in _decode_request(line).resource_spans
+        for one in request.resource_spans
     ]
     return {"resourceSpans": entries}
 
