@@ -37,8 +37,9 @@ class Counting(Receiver):
 
     def _take(self, request):
         scopes = (scope for each in request.resource_spans for scope in each.scope_spans)
-        # A collection's span, or a bar of the GPU timeline, must not make up for a span that was lost.
-        self.count += sum(not span.name.endswith(("gc", "]")) for scope in scopes for span in scope.spans)
+        # A collection, a heartbeat or a bar of the GPU timeline must not make up for a span that was lost.
+        names = (span.name for scope in scopes for span in scope.spans)
+        self.count += sum(not (name.endswith(("gc", "]")) or name.startswith("otel_gpu.")) for name in names)
         return ExportTraceServiceResponse()
 
 
