@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from otel_gpu._analysis import phrases, report
 from otel_gpu._analysis.live import screen
 from otel_gpu._analysis.live.watcher import Findings, Watcher
-from otel_gpu._analysis.model import Process, TraceError
+from otel_gpu._analysis.model import TraceError
 from otel_gpu._analysis.readers.sources import Query
+from otel_gpu._analysis.runs.lives import Life
 from otel_gpu._cli import CommandError, common
 from otel_gpu._config import settings
 from otel_gpu._util.text import plain
@@ -96,7 +97,7 @@ class _Output:
         self._as_json, self._draws, self._findings = as_json, sys.stdout.isatty() and not as_json, Findings()
         self._run, self._warning, self._pace, self._paced = ("", ""), "", "", -math.inf
         self._drawn = 0  # lines
-        self._processes: set[Process] = set()
+        self._lives: list[Life] = []
 
     def warn(self, message: str) -> None:
         if message != self._warning and not self._draws:
@@ -123,9 +124,8 @@ class _Output:
     def _changes(self, watcher: Watcher) -> Iterator[str]:
         lines = []
         if (run := watcher.run) and (run.id, run.state) != self._run:
-            is_new = run.id != self._run[0] and self._processes.isdisjoint(
-                one.process for one in watcher.lives
-            )
+            before = {life.process for life in self._lives}
+            is_new = run.id != self._run[0] and before.isdisjoint(life.process for life in watcher.lives)
             if is_new:
                 self._findings = {}
             elif run.id != self._run[0]:  # ranks agree on an id only at their first step
@@ -133,7 +133,7 @@ class _Output:
             if is_new or run.state != self._run[1]:
                 lines.append(run.sentence)
             self._run = run.id, run.state
-        self._processes = {life.process for life in watcher.lives}
+        self._lives = watcher.lives
         if time.monotonic() > self._paced + _PACE_S and (pace := screen.pace(watcher)) not in (
             "",
             self._pace,

@@ -15,6 +15,7 @@ from otel_gpu._analysis import onset, phrases, stacks
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
+from otel_gpu._analysis.service.changes import SLOWER
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
@@ -24,7 +25,7 @@ _HELD_UP, _HELD_UP_MS = 0.3, 25.0
 _LONG = 4  # a prompt is long beside one that is so many times shorter
 _MIN_STEPS, _SLOW_RANK = 20, 0.15
 _STAGES = (names.QUEUE_SPAN, names.PREFILL_SPAN, names.DECODE_SPAN)
-_FULL, _SLOWER = 0.8, 1.2
+_FULL = 0.8
 _HALT_MS = 20_000  # a step that takes so long has stood still
 _ENDS = ("crash", "hang", "silent_rank")  # all follow from a step that failed
 
@@ -142,7 +143,7 @@ def _only_load_changed(steps: list[Span]) -> bool:
         if not one.amount(names.ENGINE_PREFILL_TOKENS):
             by_size[one.amount(names.ENGINE_REQUESTS) or 0].append(one.longest_ms / _count(one))
     rises = [onset.find(times) for times in by_size.values()]
-    return len(by_size) > 1 and not any(rise and rise.after >= _SLOWER * rise.before for rise in rises)
+    return len(by_size) > 1 and not any(rise and rise.after >= SLOWER * rise.before for rise in rises)
 
 
 def _prefill_end(request: _Request) -> float:

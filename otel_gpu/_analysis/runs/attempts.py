@@ -204,20 +204,15 @@ def _join_replicas(attempts: list[Attempt]) -> list[Attempt]:
             groups.append(latest[service])
     found = []
     for group in groups:
-        if group[1:] and any(_has_engine_steps(life) for one in group for life in one.members):
-            whole = Attempt([life for one in group for life in one.members], replicas=group)
+        members = [life for one in group for life in one.members]
+        if group[1:] and any(any(life.with_role(names.ENGINE_ROLE)) for life in members):
+            whole = Attempt(members, replicas=group)
             whole.launchers = [life for one in group for life in one.launchers]
             whole.helpers = [life for one in group for life in one.helpers]
             found.append(whole)
         else:
             found += group
     return sorted(found, key=lambda attempt: attempt.start)
-
-
-def _has_engine_steps(life: Life) -> bool:
-    if not (records := life.records):
-        return False
-    return any(records.labels[one.label].span_role == names.ENGINE_ROLE for one in records)
 
 
 def _takes_part(life: Life, above: list[Life]) -> bool:

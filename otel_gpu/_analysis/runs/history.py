@@ -161,12 +161,7 @@ def _restart_cost(before: Attempt, after: Attempt) -> tuple[int, float | None] |
 
 
 def _calls(life: Life, role: str) -> list[Record]:
-    records = life.records
-    return (
-        [one for one in records if records.labels[one.label].span_role == role and not one.state]
-        if records
-        else []
-    )
+    return [one for one in life.with_role(role) if not one.state]
 
 
 def _timestamp(ns: int) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from otel_gpu._analysis import stacks
 from otel_gpu._analysis.model import Process, Span
-from otel_gpu._analysis.store import Records, Store
+from otel_gpu._analysis.store import Record, Records, Store
 from otel_gpu._model import names
 from otel_gpu._util import processes
 
@@ -42,6 +43,10 @@ class Life:
     fate: Fate = "unknown"
     dismissed: int = 0  # when its engine, in stopping, found it alive and killed it
     beats: list[int] = field(default_factory=list)  # the times of its records of the last minute
+
+    def with_role(self, role: str) -> Iterator[Record]:
+        if records := self.records:
+            yield from (one for one in records if records.labels[one.label].span_role == role)
 
     def text(self, key: str) -> str:
         return str(self.record.attributes.get(key, "")) if self.record else ""

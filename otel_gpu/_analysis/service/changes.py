@@ -14,7 +14,7 @@ from otel_gpu._analysis.results import MIN_SHARE, Finding
 from otel_gpu._analysis.service.calls import MIN_CALLS, Call, by_process, typical, where
 from otel_gpu._util.text import duration
 
-_SLOWER, _MIN_EXTRA_MS = 1.2, 2.0
+SLOWER, _MIN_EXTRA_MS = 1.2, 2.0
 _MOST_REPLICAS = 500
 
 
@@ -45,7 +45,7 @@ class Changes:
         factor, floor = (high[len(high) // part] / max(1e-9, low[len(low) // part]) for part in (2, 10))
         extra_ms = (median(high) - median(low)) * median(call.expected for call in slow)
         evidence = odds.more_above((median(high) + median(low)) / 2, high, low)
-        is_real = factor >= _SLOWER and floor >= 1.1 and extra_ms >= _MIN_EXTRA_MS
+        is_real = factor >= SLOWER and floor >= 1.1 and extra_ms >= _MIN_EXTRA_MS
         return factor if is_real and evidence > 3 * odds.SURE else 0
 
     def _finding(
