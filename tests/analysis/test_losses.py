@@ -25,9 +25,9 @@ class Trace:
         ids = (root, 0) if own else (hash((self.run_id, len(self.spans))), root * in_step)
         times = round(1e6 * (1000 + start)), round(1e6 * (1000 + self.now[rank]))
         shown = rank if self.now[1:] else None
-        process = Process("app", "node", str(rank))
+        process, gpu_ms = Process("app", "node", str(rank)), attributes.get(names.GPU_ELAPSED_MS)
         self.spans.append(
-            Span(trace, *ids, name, *times, False, True, shown, None, attributes, process, role=role)
+            Span(trace, *ids, name, *times, False, True, shown, gpu_ms, attributes, process, role=role)
         )
 
     def work(self, name, ms, role="", attributes=None):
@@ -324,6 +324,30 @@ def test_a_line_that_waits_for_the_gpu_is_not_the_code_between_steps(frames, unt
     assert ("waits in cuda.synchronize() at" in " ".join(" ".join(terminal.render(report)).split())) == (
         untraced < 0.3
     )
+
+
+@pytest.mark.parametrize(
+    ("late", "waiting", "stragglers"),
+    [
+        # A few samples can miss most of the line that is to blame.
+        ({"<module> (a.py:8), GPU busy": 145, "log (a.py:9)": 15}, {"<module> (a.py:8), GPU busy": 160}, [1]),
+        ({"<module> (a.py:8), GPU busy": 160}, {"<module> (a.py:8), GPU busy": 160}, [1]),
+        ({"log (a.py:9)": 60}, {"log (a.py:9), GPU busy": 55}, []),
+    ],
+)
+def test_a_rank_is_excused_only_for_lines_that_hold_its_gpu_up_on_other_hosts_too(late, waiting, stragglers):
+    def more(rank):
+        frames = late if rank else waiting
+        times = {key: list(frames.values()) for key in [names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS]}
+        return {names.SAMPLED_FRAMES: list(frames), names.GPU_ELAPSED_MS: 101 if rank else 161} | times
+
+    trace = Trace(2)
+    for _ in range(14):
+        trace.work(None, [0, 60])
+        trace.work("forward", 100)
+        trace.meet()
+        trace.step(more, between=[0, 60])
+    assert [one.rank for one in trace.report.json["stragglers"]] == stragglers
 
 
 def test_work_that_steps_with_no_gpu_time_left_queued_is_no_pause():

@@ -63,9 +63,10 @@ def _sampled(name: str, iterations: Iterable[Iteration], hidden: bool = True) ->
 
 def is_shared(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration], extra_ms: float) -> bool:
     """Whether the usual hosts spend that extra time in the same lines, while their GPUs wait for the slow rank."""
-    own, others = _sampled(name, slow), _sampled(name, usual)
+    # A line that only waits for queued GPU work, such as `.item()`, is on every rank and delays none.
+    own, others = _sampled(name, slow, hidden=False), _sampled(name, usual)
     shared_ms = sum(min(ms, others[frame]) for frame, ms in own.items())
-    return shared_ms > extra_ms and sum(own.values()) - shared_ms < extra_ms / 2
+    return shared_ms > extra_ms / 2 > sum(own.values()) - shared_ms
 
 
 def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] | None = None) -> str:
