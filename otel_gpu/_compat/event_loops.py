@@ -17,6 +17,12 @@ def running() -> Any:
     return module and module._get_running_loop()
 
 
+def current_task_id() -> int:
+    """0 outside a loop. Every span asks, so it calls neither of its neighbours then."""
+    loop = (module := sys.modules.get("_asyncio")) and module._get_running_loop()
+    return id(task_of(loop)) if loop else 0
+
+
 def task_of(loop: Any) -> Any:
     """The task that it is running, or None."""
     return loop and sys.modules["asyncio"].current_task(loop)

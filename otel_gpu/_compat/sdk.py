@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opentelemetry import context, metrics, trace
 
 from otel_gpu._compat import falls_back
+
+
+def quickest_span_context() -> Callable[[tuple[Any, ...]], trace.SpanContext]:
+    """Makes a valid one from its five arguments and True. It is a tuple of those, whose class checks them again."""
+    fields = 1, 2, False, trace.TraceFlags(1), trace.TraceState()
+    if tuple(trace.SpanContext(*fields)) == (*fields, True):
+        return functools.partial(tuple.__new__, trace.SpanContext)
+    return lambda given: trace.SpanContext(*given[:5])
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN, Span
 
+from otel_gpu._compat import event_loops
 from otel_gpu._compat.dynamo import in_compiled_region
 from otel_gpu._config import state
 from otel_gpu._core import (
@@ -34,16 +35,17 @@ from otel_gpu._cuda.segment import Segment
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._util.clock import monotonic_ns, time_ns
 from otel_gpu._util.log import own_failure
+from otel_gpu._util.threads import get_ident
 
 S = TypeVar("S", bound="ActiveSpan")
 
 
 class Observation(Protocol):
-    """Follows one span, on the thread that runs it. Only a generator's span pauses."""
+    """Follows spans, on the thread that runs each. One may serve many."""
 
-    def pause(self) -> None: ...
-    def resume(self) -> None: ...
-    def close(self) -> None: ...
+    def pause(self, span: ActiveSpan) -> None: ...
+    def resume(self, span: ActiveSpan) -> None: ...
+    def close(self, span: ActiveSpan) -> None: ...
 
 
 Observer = Callable[["ActiveSpan"], Observation | None]
@@ -152,31 +154,24 @@ def after_fork() -> None:
 class ActiveSpan:
     """Times are on the monotonic clock. No method raises, but for an interrupt of the program's."""
 
-    # With the rest, these are more fields than Python keeps without a dictionary for each object.
+    # Slots make a span quicker to create, and for the garbage collector to look through.
     __slots__ = (
-        "__dict__",
-        "__weakref__",
-        "end_ns",
-        "entry",
-        "gpu",
-        "name",
-        "parent",
-        "role",
-        "span",
-        "spec",
-    )
+        "__weakref__", "_inner_failure", "cancelled", "end_ns", "entry", "failed", "failure", "function",
+        "gpu", "handle", "hidden", "ids", "in_generator", "is_worker", "measured", "muted", "name",
+        "observations", "outermost", "parent", "rank", "recording", "request", "role", "runner", "scope",
+        "span", "spec", "start_ns", "step", "task", "thread", "tracer", "unfinished", "wall_offset_ns",
+        "when_finished",
+    )  # fmt: skip
 
     policy = Policy()
-    #: Its number, if it is a training step.
-    step: int | None = None
-    cancelled = False
 
     def __init__(self, spec: Spec, name: str, function: str | None = None) -> None:
-        # Python reads and writes a field much faster if the class has no default for it.
         self.spec = spec
         self.name = name
         self.role = spec.role
         self.function = function
+        #: Its number, if it is a training step.
+        self.step: int | None = None
         self.entry: Entry[ActiveSpan] | None = None
         self.in_generator = False
         #: It is the program's first span on a task or a thread that a request has started.
@@ -191,7 +186,9 @@ class ActiveSpan:
         self.measured = False
         self.failed = False
         self.failure: failures.Failure | None = None
-        self.unfinished = False
+        self.unfinished = self.cancelled = False
+        #: Called on the resolver's thread, after `on_finished`.
+        self.when_finished: tuple[Callable[[], None], ...] = ()
         self.observations: tuple[Observation, ...] = ()
         self._inner_failure: failures.Failure | None = None
 
@@ -233,28 +230,17 @@ class ActiveSpan:
         if outer and _under_abandoned(innermost(outer)):
             _end_abandoned()  # before the resolver gets to it
             outer = context.read()
-        within = outer if spec.context is None else spec.context
-        above: Span = within.get(SPAN, INVALID_SPAN)  # type: ignore[assignment]
-        top = within.get(ENTRY)
-        if type(top) is Entry and top.shown is above:
-            parent = _nearest_open(top.span)
-        elif type(above) is Handle and isinstance(above.owner, ActiveSpan):
-            parent = _nearest_open(above.owner)
-        else:
-            parent = innermost(within) if within else None
-        self.runner: int = requests.runner()
-        request = left = None
-        if above is not INVALID_SPAN and spec.context is None:
-            if parent is not None and parent.runner == self.runner and not parent.is_worker:
-                request = parent.request
-            elif (request := requests.of(within)) is not None and self._leaves(request, above, parent, top):
-                left, request, parent = request, None, None
-                within = trace.set_span_in_context(INVALID_SPAN, within)
-        if above is INVALID_SPAN and tracers.inherited_parent is not None and spec.context is None:
+        #: Where it runs. `task` is 0 outside an event loop, and `thread` is 0 during a pause.
+        self.thread, self.task = get_ident(), event_loops.current_task_id()
+        #: Stands for the task that opened it, or else the thread.
+        self.runner: int = self.task or self.thread
+        self.parent: ActiveSpan | None = None
+        within, request, left = outer if spec.context is None else spec.context, None, None
+        if within:
+            within, request, left = self._join(within)
+        elif tracers.inherited_parent is not None and spec.context is None:
             within = trace.set_span_in_context(tracers.inherited_parent, within)
-        if self.hidden and (hidden_parent := _nearest_hidden(parent)) is not None:
-            within = hidden_parent.as_parent()
-        self.parent: ActiveSpan | None = parent
+        parent = self.parent
         self.outermost: bool = parent is None or parent.spec.host_only
         self.gpu: DeviceUsage = DeviceUsage(None if parent is None else parent.gpu)
         self.rank = ranks.current()
@@ -265,10 +251,11 @@ class ActiveSpan:
         self.wall_offset_ns = time_ns() - now
         span = self.span = INVALID_SPAN if tracer is None else self.start_span(tracer, within)
         self.recording = span.is_recording()
-        if parent is None and SPAN in within and sampling.watching and tracer is not None:
-            sampling.note(tracer, self.recording)
-        if left is not None and self.recording:
-            span.add_link(left.get_span_context())
+        if SPAN in within and parent is None:
+            if sampling.watching and tracer is not None:
+                sampling.note(tracer, self.recording)
+            if left is not None and self.recording:
+                span.add_link(left.get_span_context())
         self.measured = self.recording or self.policy.measures_unsampled()
         self.ids = shown = span.get_span_context()
         if tracer is None or self.muted:  # what hangs under it must hang under a span that will be exported
@@ -289,6 +276,31 @@ class ActiveSpan:
         if self.measured and not spec.host_only:
             self.gpu.open_segment(spec, now)
 
+    def _join(self, within: Context) -> tuple[Context, Span | None, Span | None]:
+        """Finds its parent. Gives the context to start in, the request that it is in, and one that it leaves."""
+        above: Span = within.get(SPAN, INVALID_SPAN)  # type: ignore[assignment]
+        top = within.get(ENTRY)
+        if type(top) is Entry and top.shown is above:
+            parent = _nearest_open(top.span)
+        elif type(above) is Handle and isinstance(above.owner, ActiveSpan):
+            parent = _nearest_open(above.owner)
+        else:
+            parent = innermost(within)
+        request = None
+        if self.spec.context is not None:
+            pass
+        elif above is INVALID_SPAN:
+            if tracers.inherited_parent is not None:
+                within = trace.set_span_in_context(tracers.inherited_parent, within)
+        elif parent is not None and parent.runner == self.runner and not parent.is_worker:
+            request = parent.request
+        elif (request := requests.of(within)) is not None and self._leaves(request, above, parent, top):
+            return trace.set_span_in_context(INVALID_SPAN, within), None, request
+        if self.hidden and (hidden_parent := _nearest_hidden(parent)) is not None:
+            within = hidden_parent.as_parent()
+        self.parent = parent
+        return within, request, None
+
     def _leaves(self, request: Span, above: Span, parent: ActiveSpan | None, top: object) -> bool:
         """Whether it is a job of a loop that has outlived the request."""
         in_worker = parent is not None and parent.is_worker
@@ -300,6 +312,17 @@ class ActiveSpan:
         is_first_here = type(top) is not Entry or top.span.runner != self.runner
         self.is_worker = is_first_here and self.role is None
         return False
+
+    def pause(self) -> None:
+        """Its code stops running for now, as a generator's does when it yields."""
+        self.thread = 0
+        for observation in self.observations:
+            observation.pause(self)
+
+    def resume(self) -> None:
+        self.thread, self.task = get_ident(), event_loops.current_task_id()
+        for observation in self.observations:
+            observation.resume(self)
 
     def discard(self) -> None:
         """It will end as usual, but go to no output."""
@@ -343,9 +366,8 @@ class ActiveSpan:
             return
         gpu = self.gpu
         try:
-            if (
-                not unfinished
-            ):  # one that is cut short may be running anywhere: its own thread does this later
+            # One that is cut short may be running anywhere, so its own thread does this later.
+            if not unfinished:
                 gpu.close_segment()
         except Exception:
             own_failure()
@@ -361,7 +383,7 @@ class ActiveSpan:
                 self.unfinished, self.end_ns = unfinished, now if now > self.start_ns else self.start_ns
             if not unfinished:
                 for observation in self.observations:
-                    observation.close()
+                    observation.close(self)
             if self.rank is None and self.end_ns - self.start_ns > 200_000:
                 self.rank = ranks.current()  # a process group may have started
         except Exception:
@@ -414,6 +436,8 @@ class ActiveSpan:
                 if failure is not None and exported is not None:
                     failure.mark(exported, self.end_ns + offset)
                 self.on_finished(finished)
+                for action in self.when_finished:
+                    action()
             finally:
                 if exported is not None:
                     exported.set_attributes(finished.figures())

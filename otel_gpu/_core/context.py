@@ -52,6 +52,8 @@ def _without_stale(context: Context) -> Context:
 class Entry(Generic[T]):
     """A span's place in the context."""
 
+    __slots__ = ("_token", "in_generator", "outer", "shown", "span", "stale")
+
     def __init__(self, span: T, shown: trace.Span, in_generator: bool = False) -> None:
         self.span = span
         #: It is a `with` block in a generator, which may yield while it is current.
@@ -71,7 +73,7 @@ class Entry(Generic[T]):
 
     def enter(self, outer: Context, inside: Context) -> None:
         self.outer = outer
-        self._token = activate(inside)
+        self._token = activate(inside) if collection else attach(inside)
 
     def step_out(self) -> None:
         """For now, as a generator does when it yields."""

@@ -11,6 +11,8 @@ from otel_gpu._util.clock import monotonic_ns
 
 
 class DeviceUsage(Usage):
+    __slots__ = ("device", "segment")
+
     def __init__(self, parent: Usage | None) -> None:
         Usage.__init__(self, parent)
         #: The one that is open.

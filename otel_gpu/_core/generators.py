@@ -68,8 +68,7 @@ class Turns:
             for span in spans:
                 if not span.end_ns:
                     span.gpu.close_segment()
-                    for observation in span.observations:
-                        observation.pause()
+                    span.pause()
             self._read_by = _reader()
         except Exception:
             own_failure()
@@ -90,8 +89,7 @@ class Turns:
             self._paused = None
             for span in reversed(spans):
                 if not span.end_ns:
-                    for observation in span.observations:
-                        observation.resume()
+                    span.resume()
                     if span.measured and not span.spec.host_only and span.gpu.segment is None:
                         span.gpu.open_segment(span.spec, monotonic_ns())
         except Exception:

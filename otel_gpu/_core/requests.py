@@ -14,7 +14,6 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from otel_gpu._compat import event_loops
 from otel_gpu._core.context import ENTRY, Entry
 from otel_gpu._core.handle import Handle
 from otel_gpu._util.clock import monotonic
@@ -26,12 +25,6 @@ _SIDE_BY_SIDE_SECONDS = 1.0
 _UNSEEN_SECONDS = 60.0
 #: A loop waits for its next job. One long piece of work goes from span to span without a pause.
 _WAIT_SECONDS = 0.002
-
-
-def runner() -> int:
-    """Stands for the task that runs, or else the thread."""
-    loop = event_loops.running()
-    return id(event_loops.task_of(loop)) if loop else threading.get_ident()
 
 
 def of(within: Context) -> Span | None:
@@ -85,10 +78,10 @@ class Jobs:
         self._has_left |= is_loop
         return self._has_left
 
-    def pause(self) -> None: ...
-    def resume(self) -> None: ...
+    def pause(self, span: object) -> None: ...
+    def resume(self, span: object) -> None: ...
 
-    def close(self) -> None:
+    def close(self, span: object) -> None:
         self._idle_since = monotonic()
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from otel_gpu._config import state
-from otel_gpu._core import losses
+from otel_gpu._core import losses, outputs
 from otel_gpu._cuda.devices import StreamState
 from otel_gpu._cuda.pending import PendingEvent, take_done
 from otel_gpu._cuda.usage import Usage
@@ -71,7 +71,10 @@ class _Resolver:
     def _turn(self) -> float:
         """Does all that can be done now, and says how many seconds to wait for more."""
         pace = Pace(lambda: self._is_behind() or bool(self._drains))
-        for _ in range(len(self.inbox)):
+        count = len(self.inbox)
+        if count or self.streams:
+            outputs.choose()  # after the count, so that it goes by the settings under which these spans ended
+        for _ in range(count):
             try:
                 self._take(self.inbox.popleft(), pace)
             except Exception:

@@ -60,12 +60,12 @@ class Scope:
         self._uses[use] = id(frame)
         if not isinstance(use, ActiveSpan):
             return INVALID_SPAN
-        use.in_generator = frame.f_code.co_flags & _GENERATOR != 0
+        code = frame.f_code
+        use.in_generator = code.co_flags & _GENERATOR != 0
         if not use.open():
             return INVALID_SPAN
-        if (
-            frame.f_code.co_code[frame.f_lasti] in _WITH
-        ):  # the statement holds us until it has called `__exit__`
+        # The statement holds this object until it has called `__exit__`.
+        if code.co_code[frame.f_lasti] in _WITH:
             use.scope = weakref.ref(self, active.on_scope_freed)
         return use.handle
 

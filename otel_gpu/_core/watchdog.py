@@ -54,13 +54,13 @@ class Watch:
     def __init__(self, span: Watched, limit: float) -> None:
         self.span = span
         self.limit = limit
-        self.resume()
+        self.resume(span)
 
-    def pause(self) -> None:
+    def pause(self, span: object) -> None:
         """A generator that waits for its consumer is not stuck."""
         self.paused = True
 
-    def resume(self) -> None:
+    def resume(self, span: object) -> None:
         self.since = monotonic()
         self.due = self.since + self.limit
         self.paused = False
@@ -68,7 +68,7 @@ class Watch:
         task = event_loops.task_of(event_loops.running())
         self.task: Callable[[], Any] | None = task and weakref.ref(task)
 
-    def close(self) -> None:
+    def close(self, span: object) -> None:
         if not self.span.measured:  # else its GPU work is watched on
             _watches.pop(self, None)
 

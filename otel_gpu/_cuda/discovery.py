@@ -34,7 +34,8 @@ torch: ModuleType | None = None
 early: dict[Early, None] = {}
 lock = threads.RLock()
 _bound = False
-_looked_ns = 0
+#: When `others` next looks for new devices.
+look_at_ns = 0
 _LOOK_EVERY_NS = 200_000_000
 
 
@@ -122,12 +123,12 @@ def default_device() -> tuple[Device | None, bool]:
 
 def others(device: Device, now_ns: int) -> list[Device]:
     """The other devices on which the program has a context. It looks for new ones a few times a second."""
-    global _looked_ns
-    if now_ns - _looked_ns > _LOOK_EVERY_NS and torch is not None:
-        _looked_ns = now_ns
+    global look_at_ns
+    if now_ns > look_at_ns and torch is not None:
+        look_at_ns = now_ns + _LOOK_EVERY_NS
         for index in range(torch._C._cuda_getDeviceCount()):
             find_device(index)
-    return [other for other in list(devices.values()) if other is not device] if len(devices) > 1 else []
+    return [other for other in list(devices.values()) if other is not device]
 
 
 def has_left(device: Device) -> bool:

@@ -23,21 +23,10 @@ _REANCHOR_NS = 10 * 10**9  # elapsed times are 32-bit floats: this far apart the
 class PendingEvent:
     """By itself it only shows the device's clock when it ended. Times are on the monotonic clock."""
 
-    # With a segment's, these are more fields than Python keeps without a dictionary for each object.
     __slots__ = (
-        "earliest_ns",
-        "event",
-        "owner",
-        "reached",
-        "recorded_ns",
-        "settled",
-        "start_event",
-        "stream",
-        "submitted",
-        "unmeasured",
-        "urgent",
-        "wants_clock",
-    )
+        "earliest_ns", "event", "owner", "reached", "recorded_ns", "settled", "start_event", "stream",
+        "submitted", "unmeasured", "urgent", "wants_clock",
+    )  # fmt: skip
 
     def __init__(self, owner: Usage | None = None) -> None:
         self.owner = owner

@@ -27,9 +27,12 @@ _FAR_MORE = 1000
 class Segment(PendingEvent):
     """An interrupt may cut `open` or `close` short at any point. A further `close` then cleans up."""
 
-    has_peak = True
-    #: Marks on the other devices' peaks, each with the bytes in use then.
-    _elsewhere: Sequence[tuple[Device, Tracker, int, int]] = ()
+    __slots__ = (
+        "_closed", "_elapsed_ms", "_elsewhere", "_end_event", "_gpu_end_ns", "_gpu_start_ns", "_has_grown",
+        "_index", "_is_early", "_is_first", "_mark", "_opened_ns", "_peak_before", "_retries_before",
+        "_sampled_before", "_sampler", "_samples", "_started_ns", "_stream", "_switches_before", "_usage",
+        "device", "has_peak", "may_be_elsewhere", "memory", "start_bytes", "timed",
+    )  # fmt: skip
 
     def __init__(self, usage: Usage, index: int | None, stream: torch.Stream | None) -> None:
         PendingEvent.__init__(self, usage)
@@ -41,13 +44,13 @@ class Segment(PendingEvent):
         self.start_bytes: int | None = None
         self.memory: Memory | None = None
         self._mark: int | None = None
-        self._peak_before = 0
-        self._retries_before = 0
+        self.has_peak = True
+        self._peak_before = self._retries_before = 0
         #: Nothing says which device the span's work is on.
         self.may_be_elsewhere = False
-        self._closed = False
-        self._is_early = False
-        self._is_first = False
+        #: Marks on the other devices' peaks, each with the bytes in use then.
+        self._elsewhere: Sequence[tuple[Device, Tracker, int, int]] = ()
+        self._closed = self._has_grown = self._is_early = self._is_first = False
         self._end_event: torch.cuda.Event | None = None  # set aside, so that the end never lacks one
         self._started_ns = 0
         self._sampler: Sampler | None = None
@@ -79,8 +82,8 @@ class Segment(PendingEvent):
                     self._begin_memory(device)
                 finally:
                     device.updating = False
-        if self.may_be_elsewhere and self._mark is not None and (others := discovery.others(device, now_ns)):
-            self._watch(others)
+        if (len(devices) > 1 or now_ns > discovery.look_at_ns) and self.may_be_elsewhere:
+            self._watch(discovery.others(device, now_ns))
         try:
             return self._record_start(device, device.stream(self._stream))
         except RuntimeError:
@@ -129,7 +132,7 @@ class Segment(PendingEvent):
 
     def _watch(self, others: list[Device]) -> None:
         self._elsewhere = marks = list[tuple[Device, Tracker, int, int]]()
-        for other in others:
+        for other in others if self._mark is not None else ():
             with other.lock:
                 if other.tracker is not None and not (
                     other.updating or other.overlaps.has_other(self._usage)
@@ -217,7 +220,11 @@ class Segment(PendingEvent):
                 finally:
                     device.updating = False
                     self._leave_device()
-        if self.may_be_elsewhere and self._worked_elsewhere(device):
+        if (
+            self.may_be_elsewhere
+            and (self._elsewhere or not self._has_grown)
+            and self._worked_elsewhere(device)
+        ):
             self.memory, self._usage.is_elsewhere = None, True
         self._closed = True
 
@@ -229,7 +236,9 @@ class Segment(PendingEvent):
             )
             if (self._mark is None and peak <= self._peak_before) or (self._is_early and not self.has_peak):
                 peak = None
-            self.memory = Memory(peak, start_bytes, current, reserved, retries - self._retries_before)
+            self._has_grown = peak != start_bytes
+            figures = peak, start_bytes, current, reserved, retries - self._retries_before
+            self.memory = tuple.__new__(Memory, figures)  # in a third of the time of Memory(...)
 
     def _leave_device(self) -> None:
         if (device := self.device) is not None:

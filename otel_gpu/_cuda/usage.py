@@ -13,6 +13,11 @@ _NO_SAMPLES = Samples()
 class Usage:
     """Adds up the segments in which a span ran: one, unless it is a generator's."""
 
+    __slots__ = (
+        "card", "elapsed_ms", "end_ns", "ended", "is_elsewhere", "memory", "on_settled", "overlapped",
+        "parent", "queue_ms", "samples", "shed", "start_ns", "stream", "timed_out", "unmeasured", "waiting",
+    )  # fmt: skip
+
     def __init__(self, parent: Usage | None) -> None:
         self.parent = parent
         # Set on the span's own thread.

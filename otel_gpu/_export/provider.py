@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import sampling
 from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision
 from opentelemetry.trace import INVALID_SPAN, NonRecordingSpan, SpanContext, SpanKind, TraceFlags, TraceState
 
+from otel_gpu._compat.sdk import quickest_span_context
 from otel_gpu._config import standard, state
 from otel_gpu._core import ids, lifecycle, tracers
 from otel_gpu._core.context import SPAN
@@ -26,6 +27,7 @@ from otel_gpu._version import __version__
 _RANDOM_ID = getattr(TraceFlags, "RANDOM_TRACE_ID", 0)
 _FLAGS = [TraceFlags(bits) for bits in range(4)]
 _NO_STATE = TraceState()
+_span_context = quickest_span_context()
 
 
 class _Processors(sdk.SynchronousMultiSpanProcessor):
@@ -136,7 +138,8 @@ class _RecordTracer(trace.NoOpTracer):
             recording, trace_state = verdict.decision is not Decision.DROP, verdict.trace_state or _NO_STATE
             flags = flags & 2 | (verdict.decision is Decision.RECORD_AND_SAMPLE)
             attributes = {**(attributes or {}), **(verdict.attributes or {})}
-        own = SpanContext(trace_id, self.id_generator.generate_span_id(), False, _FLAGS[flags], trace_state)
+        span_id = self.id_generator.generate_span_id()
+        own = _span_context((trace_id, span_id, False, _FLAGS[flags], trace_state, True))
         if not recording:
             return NonRecordingSpan(own)
         record = Record(self._sink, name, own, parent, kind, start_time or time_ns())

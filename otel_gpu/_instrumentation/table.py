@@ -20,7 +20,7 @@ from otel_gpu._instrumentation.runtime.hangs import Hangs
 from otel_gpu._instrumentation.runtime.life import life
 from otel_gpu._instrumentation.runtime.provider import StandInProvider
 from otel_gpu._instrumentation.runtime.sigterm import Sigterm
-from otel_gpu._instrumentation.runtime.stacks import stacks
+from otel_gpu._instrumentation.runtime.stacks import Stacks
 from otel_gpu._instrumentation.runtime.threads import Threads
 from otel_gpu._instrumentation.torch.autosteps import FoundSteps
 from otel_gpu._instrumentation.torch.backward import Backward
@@ -73,7 +73,7 @@ TABLE: tuple[Instrumentation, ...] = (
     Threads(),
     Hangs(),
     life,
-    stacks,
+    Stacks(),
     host,
     hardware,
     Sigterm(),

@@ -17,9 +17,9 @@ class LogLine(Output):
     def wants_unsampled(self) -> bool:
         return state.settings.log_spans
 
+    is_on = wants_unsampled
+
     def write(self, span: FinishedSpan) -> None:
-        if not state.settings.log_spans:
-            return
         gpu, parts = span.gpu, [plain(span.name)]
         if span.rank is not None:
             parts.append(f"rank={span.rank.rank}")

@@ -100,6 +100,8 @@ class SpanMetrics(Output):
             self._instruments = _Instruments(provider)
         return self._instruments
 
+    is_on = wants_unsampled
+
     def write(self, span: FinishedSpan) -> None:
         if (instruments := self.instruments()) is None or span.unfinished or span.cancelled:
             return

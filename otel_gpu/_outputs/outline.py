@@ -20,8 +20,11 @@ class Outline(Output):
     def __init__(self) -> None:
         self._spans: deque[FinishedSpan] = deque(maxlen=MAX_SPANS)
 
+    def is_on(self) -> bool:
+        return state.settings.ranks is not None
+
     def write(self, span: FinishedSpan) -> None:
-        if state.settings.ranks is None or span.rank is None:
+        if span.rank is None:
             return
         if span.step is None:
             if span.role != names.PREFETCH_ROLE and not (span.attributes or {}).get(names.BACKGROUND):

@@ -43,6 +43,9 @@ class ProgressMetrics(Output):
         self._progress = _Progress()
         self._step_names: set[str] = set()
 
+    def is_on(self) -> bool:
+        return span_metrics.provider() is not None
+
     def write(self, span: FinishedSpan) -> None:
         if (counters := self._counters or self._make_instruments()) is None:
             return

@@ -100,8 +100,6 @@ def in_use() -> bool:
 class Step(ActiveSpan):
     #: Whether it is known from the start to be a training step.
     numbered_at_start = True
-    #: Called on the resolver's thread.
-    when_finished: tuple[Callable[[], None], ...] = ()
     #: Where it ends, unless it turns out to go on.
     paused_ns = 0
 
@@ -158,8 +156,6 @@ class Step(ActiveSpan):
         scalars = self.recorded.write_scalars(self.span)
         logged = finished._replace(name=finished.name + self._suffix) if self._suffix else finished
         training_log.add(self.number, self.lap, logged, scalars, self.recorded.take_images())
-        for action in self.when_finished:
-            action()
 
 
 def enclosing() -> Step | None:

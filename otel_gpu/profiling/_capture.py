@@ -60,17 +60,17 @@ class Capture:
         self._finished = False
         recorder.interrupt = self.finish
 
-    def resume(self) -> None:
+    def resume(self, span: object) -> None:
         if not self.over and self._pid == os.getpid():
             self._outer = OWNER.get()
             set_if_safe(OWNER, self)
             here.state.join(self)
 
-    def pause(self) -> None:
+    def pause(self, span: object) -> None:
         self.recorder.pause()
         self._leave()
 
-    def close(self) -> None:
+    def close(self, span: object) -> None:
         self._leave()
         self.finish()
 

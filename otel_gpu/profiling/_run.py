@@ -105,7 +105,7 @@ class Run:
         capture = Capture(self.plan, call, self._recorder(call), self._deliver)
         self._held.add(capture)
         self._unclaimed.add(capture)
-        capture.resume()
+        capture.resume(call)
         return capture
 
     def skip(self, reason: str, request: Request | None) -> None:
@@ -184,8 +184,8 @@ class _Skipped:
     def __init__(self, run: Run, reason: str) -> None:
         self._run, self._reason, self._request = run, reason, REQUEST.get()
 
-    def pause(self) -> None: ...
-    def resume(self) -> None: ...
+    def pause(self, span: object) -> None: ...
+    def resume(self, span: object) -> None: ...
 
-    def close(self) -> None:
+    def close(self, span: object) -> None:
         self._run.skip(self._reason, self._request)

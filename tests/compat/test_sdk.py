@@ -1,9 +1,11 @@
 """What `_compat/sdk.py` relies on, and what happens when it is gone."""
 
 import contextvars
+import functools
 import importlib
 
 import pytest
+from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -17,6 +19,20 @@ from tests.support.backends import free_address
 def finished_span(provider=None):
     (span := (provider or TracerProvider(shutdown_on_exit=False)).get_tracer("test").start_span("work")).end()
     return span
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_span_context_is_made_as_its_class_makes_it(monkeypatch, changed):
+    class Longer(trace.SpanContext):
+        def __new__(cls, *fields):
+            return tuple.__new__(cls, (*super().__new__(cls, *fields), "new"))
+
+    if changed:
+        monkeypatch.setattr(trace, "SpanContext", Longer)
+    fields = 7, 8, False, trace.TraceFlags(1), trace.TraceState([("a", "b")])
+    made = (make := sdk.quickest_span_context())((*fields, True))
+    assert (type(made), made) == (trace.SpanContext, trace.SpanContext(*fields))
+    assert isinstance(make, functools.partial) != changed
 
 
 def test_instrumentation_is_suppressed():

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -47,6 +48,7 @@ constexpr Count kIdle = 0x1, kReservedBytes = 256 << 20;
 struct Card { Count reasons = 0, corrected = 0, uncorrected = 0; int64_t calls = 0; };
 struct State {
   std::mutex mutex;
+  std::condition_variable xid_came;
   bool initialized = false;
   Card cards[kMaxDevices];
   nvmlDevice_st handles[2][kMaxDevices];
@@ -56,7 +58,8 @@ struct State {
   State() {
     for (int d = 0; d < kMaxDevices; ++d) handles[0][d] = {d, false}, handles[1][d] = {d, true};
     static State* self = this;
-    pthread_atfork([] { self->mutex.lock(); }, [] { self->mutex.unlock(); }, [] { self->mutex.unlock(); });
+    pthread_atfork([] { self->mutex.lock(); }, [] { self->mutex.unlock(); },
+                   [] { new (&self->xid_came) std::condition_variable, self->mutex.unlock(); });
   }
 };
 State& sim() { static State* state = new State; return *state; }
@@ -122,6 +125,7 @@ void cudasim_xid(int device, int xid, int instance) {
   for (nvmlEventSet_t set : sim().sets)
     if (set->devices >> device & 1)
       set->waiting.push_back({&sim().handles[0][device], nvmlEventTypeXidCriticalError, Count(xid), unsigned(instance), kNoInstance});
+  sim().xid_came.notify_all();
 }
 void cudasim_nvml_fail(const char* function, int error) { std::lock_guard lock(sim().mutex); sim().errors[function] = error; }
 void cudasim_nvml_hang(int ms) { std::lock_guard lock(sim().mutex); sim().hang_until = now() + ms * 1000000LL; }
@@ -239,8 +243,8 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t card, Count types, nvmlEventS
 }
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t* event, unsigned timeout_ms) {
   ENTER(nullptr);
-  for (int64_t until = now() + timeout_ms * 1000000LL; set->waiting.empty(); lock.unlock(), pause(), lock.lock())
-    if (now() >= until) return NVML_ERROR_TIMEOUT;
+  if (!sim().xid_came.wait_for(lock, std::chrono::milliseconds(timeout_ms), [&] { return !set->waiting.empty(); }))
+    return NVML_ERROR_TIMEOUT;
   *event = set->waiting.front(), set->waiting.pop_front();
   return NVML_SUCCESS;
 }

@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 import time
+from dataclasses import dataclass
 
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._instrumentation.base import CONFIGURE, INSTRUMENT, RUN, Instrumentation
@@ -42,64 +43,66 @@ def _numbers(path: bytes, pattern: re.Pattern[bytes]) -> list[int]:
 
 class _Thread:
     def __init__(self) -> None:
-        self.last_step_end: tuple[int, int, int | None] | None = None
-        self.latest: tuple[int, int, int | None] = 0, 0, None
+        self.last_step_end: _Reading | None = None
+        self.latest = _Reading(self, 0, 0, None)
+        #: A span that starts before then goes by the latest reading.
+        self.fresh_until_ns = 0
         self.next_short_ns = 0
         self._off_core_ns = -sys.maxsize
-        self._waited_ns: int | None = None
 
-    def read(self, now: int) -> tuple[int, int, int | None]:
-        """The time, its CPU time and its wait for a core. That wait can't grow while the thread runs."""
-        cpu = _cpu_ns()
-        if now - cpu - self._off_core_ns > _OFF_CORE_NS:
+    def read(self, now: int) -> _Reading:
+        cpu, waited = _cpu_ns(), self.latest.waited_ns
+        if now - cpu - self._off_core_ns > _OFF_CORE_NS:  # the wait can't grow while the thread runs
             self._off_core_ns = now - cpu
-            self._waited_ns = min(_numbers(b"/proc/thread-self/schedstat", _WAITED), default=None)
-        self.latest = now, cpu, self._waited_ns
+            waited = min(_numbers(b"/proc/thread-self/schedstat", _WAITED), default=None)
+        self.latest = _Reading(self, now, cpu, waited)
+        self.fresh_until_ns = min(now + _FRESH_NS, self.next_short_ns)
         return self.latest
 
 
-class _Usage:
-    __slots__ = ("_began", "_paused", "_span", "_thread")
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
 
-    def __init__(self, span: ActiveSpan, thread: _Thread) -> None:
-        self._span, self._thread, self._paused = span, thread, False
-        now, (then, cpu, waited) = span.start_ns, thread.latest
-        if span.step is None and 0 <= now - then < _FRESH_NS and now + _SHORT_NS < thread.next_short_ns:
-            self._began = now, cpu + now - then, waited
-        else:
-            self._began = (span.step is not None and thread.last_step_end) or thread.read(now)
 
-    def pause(self) -> None:
+@dataclass(slots=True, eq=False)
+class _Reading:
+    """A thread's CPU time and its wait for a core so far. It observes the spans that are measured from it."""
+
+    thread: _Thread
+    at_ns: int
+    cpu_ns: int
+    waited_ns: int | None
+
+    def pause(self, span: ActiveSpan) -> None:
         """A step that was found ends at its last pause."""
-        if self._span.step is not None:
-            self._measure(monotonic_ns())
-            self._paused = True
+        if span.step is not None:
+            self._measure(span)
 
-    def resume(self) -> None:
-        self._paused = False
+    def resume(self, span: ActiveSpan) -> None: ...
 
-    def close(self) -> None:
-        span, thread = self._span, self._thread
+    def close(self, span: ActiveSpan) -> None:
         if span.step is None and span.end_ns - span.start_ns < _SHORT_NS:
-            if span.end_ns < thread.next_short_ns:
+            if span.start_ns < self.thread.next_short_ns:
                 return
-            thread.next_short_ns = span.end_ns + _SHORT_SPANS_NS
-        if not self._paused:
-            self._measure(monotonic_ns())
+            self.thread.next_short_ns = span.end_ns + _SHORT_SPANS_NS
+        if span.step is None or span.thread:
+            self._measure(span)
 
-    def _measure(self, now: int) -> None:
-        span, (began, cpu_before, waited_before) = self._span, self._began
+    def _measure(self, span: ActiveSpan) -> None:
         found: dict[str, float] = {}
-        if getattr(host.local, "thread", None) is self._thread:  # a generator may end on another
-            _, cpu, waited = reading = self._thread.read(now)
+        if host.local.thread is self.thread:  # a generator may end on another
+            now, earlier_ns = self.thread.read(monotonic_ns()), 0
             if span.step is not None:
-                self._thread.last_step_end = reading
-            busy = max(0, min(cpu - cpu_before, now - began))
+                self.thread.last_step_end = now
+            elif 0 < span.start_ns - self.at_ns < _FRESH_NS:  # for which the thread is taken to have run
+                earlier_ns = span.start_ns - self.at_ns
+            length = now.at_ns - self.at_ns - earlier_ns
+            busy = max(0, min(now.cpu_ns - self.cpu_ns - earlier_ns, length))
             found[names.HOST_CPU_MS] = busy // 1000 / 1000
-            if waited is not None and waited_before is not None:
-                found[names.HOST_CORE_WAIT_MS] = (
-                    min(waited - waited_before, now - began - busy) // 1000 / 1000
-                )
+            if now.waited_ns is not None and self.waited_ns is not None:
+                waited = min(now.waited_ns - self.waited_ns, length - busy)
+                found[names.HOST_CORE_WAIT_MS] = waited // 1000 / 1000
         if span.recording:
             sizes = (kib * 1024 for kib in _numbers(b"/proc/self/status", _RESIDENT_KIB))
             found.update(zip((names.HOST_MEMORY, names.HOST_FILES), sizes, strict=False))
@@ -115,17 +118,18 @@ class Host(Instrumentation):
         self.after_fork()
 
     def after_fork(self) -> None:
-        self.local = threading.local()
+        self.local = _Local()
 
     def start(self) -> None:
         self.observe(self._observe)
 
-    def _observe(self, span: ActiveSpan) -> _Usage | None:
-        if span.step is None and (span.parent is not None or not span.recording):
+    def _observe(self, span: ActiveSpan) -> _Reading | None:
+        if span.step is not None:
+            return self.local.thread.last_step_end or self.local.thread.read(span.start_ns)
+        if span.parent is not None or not span.recording:
             return None
-        if (thread := getattr(self.local, "thread", None)) is None:
-            thread = self.local.thread = _Thread()
-        return _Usage(span, thread)
+        thread, now = self.local.thread, span.start_ns
+        return thread.latest if thread.latest.at_ns <= now < thread.fresh_until_ns else thread.read(now)
 
 
 host = Host()

@@ -68,6 +68,7 @@ class Sensors:
             raise UnavailableError(f"NVML can't open the card: {error}") from None
         self.uuid = uuid
         self._events: object = None
+        self._memory_total: float | None = None
 
     def _ask(self, scale: float, *ways: Callable[[], int]) -> float | None:
         """The first answer: an older driver, or older bindings, have only the deprecated function."""
@@ -96,6 +97,7 @@ class Sensors:
         def ecc(kind: int) -> float | None:
             return ask(1, lambda: nvml.nvmlDeviceGetTotalEccErrors(card, kind, nvml.NVML_VOLATILE_ECC))
 
+        self._memory_total = self._memory_total or ask(1, lambda: nvml.nvmlDeviceGetMemoryInfo(own).total)
         percent = ask(1, lambda: nvml.nvmlDeviceGetUtilizationRates(own).gpu)
         return Reading(
             None if percent is None else percent / 100,
@@ -104,7 +106,7 @@ class Sensors:
                 lambda: nvml.nvmlDeviceGetMemoryInfo(own, nvml.nvmlMemory_v2).used,
                 lambda: nvml.nvmlDeviceGetMemoryInfo(own).used,
             ),
-            ask(1, lambda: nvml.nvmlDeviceGetMemoryInfo(own).total),
+            self._memory_total,
             ask(1e-3, lambda: nvml.nvmlDeviceGetPowerUsage(card)),
             ask(1e-3, lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(card)),
             ask(

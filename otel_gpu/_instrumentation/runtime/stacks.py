@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import sys
+import weakref
 from collections import Counter, deque
 
 from opentelemetry import trace
@@ -49,39 +50,6 @@ class _Samples:
         return +by_frame
 
 
-class _Sampled:
-    """A span, and the thread and the task that run it."""
-
-    __slots__ = ("samples", "span", "task", "thread")
-
-    def __init__(self, span: ActiveSpan) -> None:
-        self.span = span
-        self.samples: _Samples | None = None
-        self.thread, self.task = get_ident(), 0
-        if span.runner != self.thread:
-            self.resume()
-
-    def resume(self) -> None:
-        self.thread, self.task = get_ident(), 0
-        if loop := event_loops.running():
-            self.task = id(event_loops.task_of(loop))
-            if (known := stacks.loops.get(self.thread)) is None or known.get() is not loop:
-                stacks.loops[self.thread] = blocks.Loop(loop, stacks.current_span)
-
-    def pause(self) -> None:
-        self.thread = 0
-
-    def close(self) -> None:
-        span = self.span
-        if span.step is not None and isinstance(span, Step):
-            _, gap = stacks.gaps.get(get_ident(), (0, None))
-            stacks.gaps[get_ident()] = span.end_ns, _Samples()
-            if self.samples or (gap and gap.by_frame):
-                span.when_finished += (functools.partial(_write, span.span, span.gpu, self.samples, gap),)
-        elif self.samples:
-            _write(span.span, span.gpu, self.samples, None)
-
-
 def _write(span: trace.Span, usage: Usage, own: _Samples | None, gap: _Samples | None) -> None:
     inside, between = (each.settled(usage.stream) if each else Counter() for each in (own, gap))
     if most := (inside + between).most_common(_MAX_FRAMES):
@@ -100,6 +68,10 @@ def _frame(stack: list[frames.Place]) -> str:
     return str(own)
 
 
+def _is_sampled(span: ActiveSpan) -> bool:
+    return span.step is not None or (span.recording and not span.muted)
+
+
 class Stacks(Instrumentation):
     name = "stacks"
     summary = "reads the threads' frames from a thread, and calls back on event loops to see them stand still"
@@ -113,6 +85,7 @@ class Stacks(Instrumentation):
         #: By thread: when its last step ended and the samples since; and its event loop.
         self.gaps: dict[int, tuple[int, _Samples]] = {}
         self.loops: dict[int, blocks.Loop] = {}
+        self.samples: weakref.WeakKeyDictionary[ActiveSpan, _Samples] = weakref.WeakKeyDictionary()
         self._random = random.Random()  # the program's own sequence must not change
         self._opened_ns = self._sampled_ns = self._due_ns = 0
         self._is_quiet = True
@@ -121,13 +94,30 @@ class Stacks(Instrumentation):
         if "gevent.monkey" not in sys.modules:  # nothing says which of a thread's greenlets runs
             self.observe(self._observe)
 
-    def _observe(self, span: ActiveSpan) -> _Sampled | None:
+    def _observe(self, span: ActiveSpan) -> Stacks | None:
         self._opened_ns = span.start_ns
         if self._is_quiet:
             self._is_quiet = False
             self._schedule(span.start_ns)
             watchdog.start()
-        return _Sampled(span) if span.step is not None or (span.recording and not span.muted) else None
+        if span.task and _is_sampled(span):
+            loop, known = event_loops.running(), self.loops.get(span.thread)
+            if known is None or known.get() is not loop:
+                self.loops[span.thread] = blocks.Loop(loop, self._current_span)
+        return None if span.step is None else self
+
+    def pause(self, span: ActiveSpan) -> None: ...
+
+    def resume(self, span: ActiveSpan) -> None: ...
+
+    def close(self, span: ActiveSpan) -> None:
+        """A step gets the samples since the last one too."""
+        own, gap = self.samples.get(span), None
+        if span.step is not None:  # one that was found may turn out to be none
+            _, gap = self.gaps.get(get_ident(), (0, None))
+            self.gaps[get_ident()] = span.end_ns, _Samples()
+        if own or (gap and gap.by_frame):
+            span.when_finished += (functools.partial(_write, span.span, span.gpu, own, gap),)
 
     def _schedule(self, now: int) -> None:
         """At random, so that the samples don't keep time with the steps."""
@@ -136,7 +126,7 @@ class Stacks(Instrumentation):
     def _check(self) -> float | None:
         now = monotonic_ns()
         was_quiet, self._is_quiet = self._is_quiet, now - self._opened_ns > _QUIET_NS
-        if not state.threshold:
+        if not state.threshold or self._observe not in active.observers:
             return None
         for thread, loop in list(self.loops.items()):
             if not loop.look(None if was_quiet else self._opened_ns):
@@ -148,15 +138,21 @@ class Stacks(Instrumentation):
         pause_ns = min([self._due_ns - now, *(loop.interval_ns(now) for loop in list(self.loops.values()))])
         return None if self._is_quiet else pause_ns / 1e9
 
-    def _running(self) -> dict[int, _Sampled]:
+    def _running(self) -> dict[int, ActiveSpan]:
         """By thread, the innermost span of what runs there."""
         tasks = {thread: id(event_loops.task_of(loop.get())) for thread, loop in list(self.loops.items())}
-        observations = (each for span in active.open_spans() for each in span.observations)
-        sampled = (each for each in observations if type(each) is _Sampled)
-        return {each.thread: each for each in sampled if each.task in (0, tasks.get(each.thread))}
+        spans = filter(_is_sampled, active.open_spans())
+        return {span.thread: span for span in spans if span.task in (0, tasks.get(span.thread))}
 
-    def current_span(self, thread: int) -> trace.Span | None:
-        return sampled.span.handle if (sampled := self._running().get(thread)) else None
+    def _current_span(self, thread: int) -> trace.Span | None:
+        return span.handle if (span := self._running().get(thread)) else None
+
+    def _samples_of(self, span: ActiveSpan) -> _Samples:
+        if (samples := self.samples.get(span)) is None:
+            samples = self.samples[span] = _Samples()
+            if not isinstance(span, Step):
+                span.when_finished += (functools.partial(_write, span.span, span.gpu, samples, None),)
+        return samples
 
     def _sample(self, microseconds: int) -> None:
         running = self._running()
@@ -167,14 +163,11 @@ class Stacks(Instrumentation):
                 self.gaps.pop(thread, None)
                 continue
             since_ns, samples = self.gaps.get(thread, (0, None))
-            if (sampled := running.get(thread)) and sampled.span.start_ns >= since_ns:  # not around the steps
-                sampled.samples = samples = sampled.samples or _Samples()
+            if (span := running.get(thread)) and span.start_ns >= since_ns:  # not around the steps
+                samples = self._samples_of(span)
+            else:
+                span = None
             if samples is not None:
                 samples.by_frame[frame := values.text(_frame(stack))] += microseconds
-                if queued and (
-                    sampled is None or samples is not sampled.samples or isinstance(sampled.span, Step)
-                ):
+                if queued and (span is None or isinstance(span, Step)):
                     samples.unsettled.append((frame, microseconds, monotonic_ns(), queued))
-
-
-stacks = Stacks()

@@ -52,7 +52,7 @@ class _FoundStep(steps.Step):
         self.subjects = {subject}
         self.first_place: iterations.Place = ()
 
-    def resume(self) -> None:
+    def go_on(self) -> None:
         if self.paused_ns:
             self.paused_ns = 0
             self.turns.resume()
@@ -184,7 +184,7 @@ class AutoSteps:
     def before_update(self) -> None:
         """An optimizer steps. Right after another, as with Muon and Adam, it belongs to the same step."""
         if (step := self._own_step()) is not None and self._is_on():
-            step.resume()
+            step.go_on()
 
     def after_update(self, updater: int) -> None:
         """`updater` is the optimizer's id. A `GradScaler` may have skipped the update."""
@@ -311,7 +311,7 @@ class AutoSteps:
             self._steps[step], step.first_place = None, at
             active.begin(step)
         if (step := self._own_step()) is not None:
-            step.resume()
+            step.go_on()
             step.calls, step.updated, step.place = step.calls + 1, False, ()
             step.subjects.add(subject)
         fetches.release(step)

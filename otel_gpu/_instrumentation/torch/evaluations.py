@@ -92,15 +92,13 @@ class Evaluation(ActiveSpan):
         self._calls, self.has_gradients = self._calls + 1, sys.modules["torch"].is_grad_enabled()
         if not self.in_call:
             self.in_call = True
-            for observation in self.observations:
-                observation.resume()
+            self.resume()
         return self.as_parent() if self.entry else None
 
     def end_call(self) -> None:
         if self.in_call:
             self.in_call, self._last_ns = False, monotonic_ns()
-            for observation in self.observations:
-                observation.pause()
+            self.pause()
 
     def end_time(self) -> int:
         return monotonic_ns() if self.in_call else self._last_ns

@@ -159,17 +159,17 @@ class _Turns(Track):
                 _running.release()
 
 
-class _Label:
-    def __init__(self, recorder: Operators, call: ActiveSpan) -> None:
-        self._recorder, self._call = recorder, call
+class _Labels:
+    def __init__(self, recorder: Operators) -> None:
+        self.recorder = recorder
 
-    def resume(self) -> None:
-        if (turn := self._recorder.turn) is not None and turn.is_here():
-            turn.open_label(self._call)
+    def resume(self, span: ActiveSpan) -> None:
+        if (turn := self.recorder.turn) is not None and turn.is_here():
+            turn.open_label(span)
 
-    def pause(self) -> None:
-        if (turn := self._recorder.turn) is not None and turn.is_here():
-            turn.close_label(self._call)
+    def pause(self, span: ActiveSpan) -> None:
+        if (turn := self.recorder.turn) is not None and turn.is_here():
+            turn.close_label(span)
 
     close = pause
 
@@ -194,12 +194,12 @@ class Operators(Recorder):
         self._in_task |= in_task
         return _Turns(self, _HANDOVER if self._in_task and not in_task else 0)
 
-    def label(self, call: ActiveSpan) -> _Label | None:
+    def label(self, call: ActiveSpan) -> _Labels | None:
         if self.turn is None or not self.turn.is_here():
             return None
         self.labels[call] = f"{kineto.LABEL}{len(self.labels)}"
         self.turn.open_label(call)
-        return _Label(self, call)
+        return _Labels(self)
 
     def release(self) -> None:
         self.turn = None
