@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from otel_gpu._model import names
 
 Event = tuple[str, dict[str, Any]]  # its name and attributes
+#: Spans with these say how a process stands, and are no calls.
+STATUS_ROLES = (names.PROCESS_ROLE, names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE)
 _STATUS_CODES = ("http.response.status_code", "http.status_code")
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
+from otel_gpu._analysis import odds
+
 MIN_STRETCH = 4
 #: How much likelier a rise must be than none, as a logarithm, beyond the number of places where one could be.
 _SURE = 5
@@ -60,13 +62,7 @@ def _highest(values: Sequence[float]) -> tuple[int, int]:
 def _differ(low: Sequence[float], high: Sequence[float]) -> bool:
     """A G-test of how many on each side are above the level between them."""
     level = (median(low) + median(high)) / 2
-
-    def entropy(values: Sequence[float]) -> float:
-        above = sum(value > level for value in values)
-        return -sum(n * math.log(n / len(values)) for n in (above, len(values) - above) if n)
-
-    gain = entropy([*low, *high]) - entropy(low) - entropy(high)
-    return median(high) > level and gain > _SURE + math.log(len(low) + len(high))
+    return median(high) > level and odds.more_above(level, high, low) > _SURE + math.log(len(low) + len(high))
 
 
 def _squares(values: Sequence[float]) -> float:

@@ -29,7 +29,7 @@ from otel_gpu._analysis.findings import (
     starved,
     stragglers,
 )
-from otel_gpu._analysis.model import Process, Span, TraceError
+from otel_gpu._analysis.model import STATUS_ROLES, Process, Span, TraceError
 from otel_gpu._analysis.phrases import listed
 from otel_gpu._analysis.readers import dumps, sources
 from otel_gpu._analysis.readers.files import Warn
@@ -75,7 +75,6 @@ FATAL = (
     "regression",
 )
 _BETWEEN_RUNS_NS = 3600 * 10**9
-_STATUS_ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE, names.PROCESS_ROLE)
 
 
 @dataclass(frozen=True)
@@ -239,7 +238,7 @@ class Reading:
                     others[span.process] += 1
                     if span.is_server:
                         requests.add(span)
-                elif span.role in _STATUS_ROLES:
+                elif span.role in STATUS_ROLES:
                     self.run.lives.add_status(span)
                     recorded.add(span.process)
                     self._first_status = min(self._first_status, span.start)

@@ -58,10 +58,8 @@ def run(args: argparse.Namespace) -> int:
         if file is not None:
             command = [file, *words[1:]]
         if os.name == "posix":  # elsewhere `exec` would return to the shell at once
-            for number in (
-                signal.SIGPIPE,
-                signal.SIGXFSZ,
-            ):  # Python ignores these, which a shell would inherit
+            # Python ignores these two, and a shell would inherit that.
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             os.execve(command[0], command, automatic.environment())
     except OSError as error:

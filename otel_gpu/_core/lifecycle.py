@@ -15,7 +15,7 @@ from opentelemetry.trace import TracerProvider
 from otel_gpu._config import state
 from otel_gpu._core import active, components, ids, losses, resolver, sampling, tracers, watchdog
 from otel_gpu._cuda import discovery
-from otel_gpu._util import finalizers, threads
+from otel_gpu._util import children, finalizers, threads
 from otel_gpu._util.background import Flush
 from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import own_failure
@@ -63,11 +63,7 @@ def _hook_exit() -> None:
     if util is not None:
         # Its children leave by os._exit, and clear the finalizers that they have when they begin.
         util.register_after_fork(_finish_at_exit, _hook_child_exit)
-        # A spawned child has no parent yet while it imports the program.
-        if (
-            sys.modules["multiprocessing"].parent_process() is not None
-            or "--multiprocessing-fork" in sys.orig_argv
-        ):
+        if children.is_of_multiprocessing():
             _hook_child_exit(_finish_at_exit)
 
 

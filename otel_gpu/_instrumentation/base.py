@@ -53,6 +53,18 @@ class Instrumentation(Component):
             self.patches.append(active.observers, observer)
 
 
+class OfTorch(Instrumentation):
+    """One that waits for the program to import torch."""
+
+    entries: tuple[str, ...] = (INSTRUMENT, RUN)
+
+    def install(self, patches: Patches) -> None:
+        when_imported(patches, "torch", functools.partial(self.patch, patches))
+
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        raise NotImplementedError
+
+
 def when_imported(patches: Patches, name: str, action: Callable[[ModuleType], None]) -> None:
     """Calls `action` with the module once the program has wholly imported it, unless `patches` have ended."""
 

@@ -128,9 +128,7 @@ def _copy(span: ActiveSpan, tensor: Any) -> Readback:
 
 def _explain(error: Exception) -> None:
     reraise_interrupt()
-    if isinstance(
-        error, RuntimeError
-    ):  # a device that has failed or is full, or a layout that can't be copied
+    if isinstance(error, RuntimeError):  # the device has failed or is full, or the layout can't be copied
         warn_once("readback", "a tensor could not be recorded: %s", str(error).partition("\n")[0])
     else:
         own_failure()

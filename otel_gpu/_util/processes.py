@@ -41,9 +41,8 @@ def lineage() -> list[str]:
 def is_alive(name: str) -> bool | None:
     """None if that cannot be seen from here."""
     space, pid, *_ = *name.split(":"), ""
-    if (
-        space != _pid_space() or not pid.isdecimal() or not os.path.exists("/proc/1")
-    ):  # `hidepid` hides others'
+    # With `hidepid`, /proc leaves out other users' processes, such as the first.
+    if space != _pid_space() or not pid.isdecimal() or not os.path.exists("/proc/1"):
         return None
     try:
         found, _, zombie = _read(int(pid[:10]))

@@ -17,6 +17,7 @@ from otel_gpu._analysis.results import MIN_SHARE, Finding, Result
 from otel_gpu._analysis.run import Analysis, Run
 from otel_gpu._analysis.service.changes import SLOWER
 from otel_gpu._model import names
+from otel_gpu._model.engines import STALL_S
 from otel_gpu._util.text import counted, duration
 
 _KEPT, _JUDGED = 50_000, 2000  # requests; and of those, and of the steps, the ones looked at closely
@@ -26,7 +27,6 @@ _LONG = 4  # a prompt is long beside one that is so many times shorter
 _MIN_STEPS, _SLOW_RANK = 20, 0.15
 _STAGES = (names.QUEUE_SPAN, names.PREFILL_SPAN, names.DECODE_SPAN)
 _FULL = 0.8
-_HALT_MS = 20_000  # a step that takes so long has stood still
 _ENDS = ("crash", "hang", "silent_rank")  # all follow from a step that failed
 
 
@@ -66,7 +66,9 @@ class Engines(Analysis):
 
     def add(self, span: Span) -> None:
         if span.role == names.ENGINE_ROLE:
-            if (span.failed or span.longest_ms / _count(span) >= _HALT_MS) and len(self._halts) < _JUDGED:
+            if (span.failed or span.longest_ms / _count(span) >= 1000 * STALL_S) and len(
+                self._halts
+            ) < _JUDGED:
                 self._halts.append(span._replace(links=()))
             if span.failed and not stacks.PEER_ERROR.search(span.error) and len(self._failed) < _JUDGED:
                 self._failed.append(span)
@@ -196,7 +198,9 @@ def _explain(name: str, usual: _Loss, losses: list[_Loss], steps: list[Span]) ->
         why = f"to one step that took {duration(halt.longest_ms)}"
         if tokens := int(halt.amount(names.ENGINE_PREFILL_TOKENS) or 0):
             why += f", with {counted(tokens, 'token')} to prefill"
-        advice = "Read the stack in the engine's output. It was logged once the step had taken 20 s."
+        advice = (
+            f"Read the stack in the engine's output. It was logged once the step had taken {STALL_S:.0f} s."
+        )
         return "slow_calls", names.ENGINE_STEP_SPAN, why, advice
     if name == "preemption":
         times = counted(sum(loss.request.count(names.ENGINE_PREEMPTIONS) for loss in losses), "preemption")

@@ -10,14 +10,13 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from statistics import median_low
 
-from otel_gpu._analysis.model import Span
+from otel_gpu._analysis.model import STATUS_ROLES, Span
 from otel_gpu._model import names
 
 #: The window has this many spans, or more for so many steps or for all that is new, but not more than the most.
 USUAL_SPANS, _STEPS, MOST_SPANS = 20_000, 12, 200_000
 #: Down to a tenth of the usual spans it holds no more than this time, so that a small job's findings clear too.
 _USUAL_NS = 120 * 10**9
-_STATUS_ROLES = (names.PROCESS_ROLE, names.STALL_ROLE, names.STOPPED_ROLE, names.HARDWARE_ERROR_ROLE)
 _REPORTS = 20
 _ROUTINE = (names.PROCESS_START_SPAN, names.PROCESS_HEARTBEAT_SPAN)
 
@@ -83,7 +82,7 @@ class Window:
                 continue
             recent = self.processes[name := span.process[:4]]  # a fault file has no version
             recent.start, recent.end = min(recent.start, span.start), max(recent.end, span.end)
-            if span.role in _STATUS_ROLES:  # a process's last record of a kind has all that earlier ones have
+            if span.role in STATUS_ROLES:  # a process's last record of a kind has all that earlier ones have
                 kept = recent.status[span.name, span.failed, names.NATIVE_THREAD in span.attributes]
                 kept[:] = sorted({one.id: one for one in (*kept, span)}.values(), key=lambda one: one.end)
                 del kept[: -1 if span.role == names.PROCESS_ROLE else -_REPORTS]

@@ -166,9 +166,8 @@ class Lives:
             reports = self._reports[span.rank, span.process]
             reports[:] = sorted([*reports, span], key=lambda report: report.end)[-_REPORTS:]
         elif span.role == names.HARDWARE_ERROR_ROLE:
-            if (
-                span.attributes.get(names.ERROR_TYPE) != "xid_45"
-            ):  # it follows a process's end, and causes none
+            # Xid 45 follows a process's end, and causes none.
+            if span.attributes.get(names.ERROR_TYPE) != "xid_45":
                 known = self._gpu_errors.get((span.rank, span.process), span)
                 self._gpu_errors[span.rank, span.process] = max(known, span, key=lambda one: one.end)
         elif span.role == names.PROCESS_ROLE and names.NATIVE_THREAD in span.attributes:

@@ -57,9 +57,8 @@ class Sensors:
         try:
             try:
                 self._card = self._own = nvml.nvmlDeviceGetHandleByUUID(uuid)
-            except (
-                nvml.NVMLError
-            ):  # under MIG, CUDA gives the instance's UUID, and only its memory is its own
+            except nvml.NVMLError:
+                # Under MIG, CUDA gives the instance's UUID, and only its memory is its own.
                 uuid = uuid.replace("GPU-", "MIG-")
                 self._own = nvml.nvmlDeviceGetHandleByUUID(uuid)
                 self._card = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._own)

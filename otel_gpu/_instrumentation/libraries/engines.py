@@ -35,6 +35,7 @@ from otel_gpu._instrumentation.base import RUN, Around, Instrumentation, interce
 from otel_gpu._instrumentation.libraries.generation import latencies
 from otel_gpu._instrumentation.torch import modules
 from otel_gpu._model import names, values
+from otel_gpu._model.engines import STALL_S
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._util import threads
 from otel_gpu._util.background import call_within
@@ -49,7 +50,6 @@ KEY = "_otel_gpu"
 MAX_FOLDED = 50
 #: The first is the SDK's default. Under load nearly every step has a prefill, and can't be folded.
 MAX_LINKS, MAX_PREFILL_LINKS = 128, 16
-STALL_S = 20.0
 _DELIVERY_S = 1.5  # by then, a process has sent the spans that have ended
 _SLOW, _SLOW_NS = 2, 10**7  # a slow step takes so many times the usual, and so much more
 _TOKENS = (names.ENGINE_PREFILL_TOKENS, names.ENGINE_DECODE_TOKENS)

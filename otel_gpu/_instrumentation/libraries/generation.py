@@ -16,7 +16,7 @@ from otel_gpu._cuda.readback import Readback
 from otel_gpu._instrumentation.libraries.calls import labelled
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan, GpuFigures
-from otel_gpu._outputs.metrics import MAX_NAMES, OTHER, rank_labels, span_metrics
+from otel_gpu._outputs.metrics import MAX_NAMES, folded, rank_labels, span_metrics
 from otel_gpu._util.clock import monotonic_ns
 from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._version import __version__
@@ -219,12 +219,10 @@ class _Latencies:
                 explicit_bucket_boundaries_advisory=_PER_TOKEN_BOUNDS,
             )
             self._provider = provider
-        if len(self._models) < MAX_NAMES:
-            self._models.add(model)
         labels = rank_labels(span.rank) | {
             names.OPERATION_LABEL: "text_completion",
             names.PROVIDER_LABEL: library,
-            names.MODEL: model if model in self._models else OTHER,
+            names.MODEL: folded(model, self._models, MAX_NAMES),
         }
         context = trace.set_span_in_context(span.exported or trace.INVALID_SPAN, Context())
         self._first.record(first, labels, context)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from otel_gpu._compat import torch_names
@@ -9,13 +10,7 @@ from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._instrumentation.base import (
-    INSTRUMENT,
-    RUN,
-    Instrumentation,
-    intercept,
-    when_imported,
-)
+from otel_gpu._instrumentation.base import OfTorch, intercept
 from otel_gpu._instrumentation.torch import common, scalars
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.issued import Communication, Issued, calling_line
@@ -164,13 +159,12 @@ def _before(roots: list[Tensor], gradients: object, inputs: object) -> int | Non
     return device
 
 
-class Backward(Instrumentation):
+class Backward(OfTorch):
     name = "backward"
     summary = "wraps torch.autograd.backward"
-    entries = (INSTRUMENT, RUN)
 
-    def install(self, patches: Patches) -> None:
-        when_imported(patches, "torch", lambda torch: intercept(patches, torch.autograd, "backward", _around))
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        intercept(patches, torch.autograd, "backward", _around)
 
     def after_fork(self) -> None:
         common.backward_passes.clear()

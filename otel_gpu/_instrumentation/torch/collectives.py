@@ -20,13 +20,7 @@ from opentelemetry.util.types import AttributeValue
 from otel_gpu._compat import process_groups, torch_names
 from otel_gpu._core import active
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._instrumentation.base import (
-    INSTRUMENT,
-    RUN,
-    Instrumentation,
-    intercept,
-    when_imported,
-)
+from otel_gpu._instrumentation.base import INSTRUMENT, RUN, Instrumentation, intercept, when_imported
 from otel_gpu._instrumentation.torch import backward, common, groups
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.folding import CollectiveSpan

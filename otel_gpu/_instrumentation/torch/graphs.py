@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import weakref
 from types import ModuleType
@@ -11,7 +10,7 @@ from types import ModuleType
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._instrumentation.base import INSTRUMENT, RUN, Instrumentation, intercept, when_imported
+from otel_gpu._instrumentation.base import OfTorch, intercept
 from otel_gpu._instrumentation.torch import common
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import Graph, is_inside, thread
@@ -62,22 +61,14 @@ def _span(graph: Graph) -> ActiveSpan:
     return ActiveSpan(spec, names.REPLAY_SPAN)
 
 
-def _wrap(patches: Patches, torch: ModuleType) -> None:
-    for name, around in (
-        ("capture_begin", _capture_begin),
-        ("capture_end", _capture_end),
-        ("replay", _replay),
-    ):
-        intercept(patches, torch.cuda.CUDAGraph, name, around)
-
-
-class Graphs(Instrumentation):
+class Graphs(OfTorch):
     name = "graphs"
     summary = "wraps the capture and the replay of CUDA graphs"
-    entries = (INSTRUMENT, RUN)
 
-    def install(self, patches: Patches) -> None:
-        when_imported(patches, "torch", functools.partial(_wrap, patches))
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        intercept(patches, torch.cuda.CUDAGraph, "capture_begin", _capture_begin)
+        intercept(patches, torch.cuda.CUDAGraph, "capture_end", _capture_end)
+        intercept(patches, torch.cuda.CUDAGraph, "replay", _replay)
 
     def uninstall(self) -> None:
         thread.graph = steps.thread.captured = None

@@ -14,9 +14,7 @@ from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._compat import process_groups
 from otel_gpu._compat.dynamo import keep_dynamo_out
-from otel_gpu._instrumentation.base import (
-    intercept,
-)
+from otel_gpu._instrumentation.base import intercept
 from otel_gpu._model import names, values
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Function, Patches

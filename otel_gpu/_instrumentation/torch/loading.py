@@ -15,13 +15,7 @@ from otel_gpu._compat import torch_names
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._instrumentation.base import (
-    INSTRUMENT,
-    RUN,
-    Instrumentation,
-    intercept,
-    when_imported,
-)
+from otel_gpu._instrumentation.base import OfTorch, intercept
 from otel_gpu._instrumentation.torch import evaluations, fetches
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
@@ -91,26 +85,23 @@ def _timed(span: ActiveSpan, gives_batch: bool, original: Function, args: Args, 
     return result
 
 
-def _wrap(patches: Patches, torch: ModuleType) -> None:
-    intercept(patches, torch.utils.data.DataLoader, "__iter__", functools.partial(_fetch, gives_batch=False))
-    intercept(
-        patches, torch_names.loader_iterator_class(), "__next__", functools.partial(_fetch, gives_batch=True)
-    )
-
-
 def _step_opened(step: steps.Step) -> None:
     fetches.note_loop()
     fetches.release(step)
 
 
-class Loaders(Instrumentation):
+class Loaders(OfTorch):
     name = "loaders"
     summary = "wraps DataLoader.__iter__, and __next__ of its iterators"
-    entries = (INSTRUMENT, RUN)
 
     def install(self, patches: Patches) -> None:
         patches.append(steps.after_opening, _step_opened)
-        when_imported(patches, "torch", functools.partial(_wrap, patches))
+        super().install(patches)
+
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        loader, iterator = torch.utils.data.DataLoader, torch_names.loader_iterator_class()
+        intercept(patches, loader, "__iter__", functools.partial(_fetch, gives_batch=False))
+        intercept(patches, iterator, "__next__", functools.partial(_fetch, gives_batch=True))
 
     def wrap_up(self) -> None:
         fetches.release()

@@ -21,14 +21,7 @@ from otel_gpu._compat.dynamo import keep_dynamo_out, quickest_check
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
-from otel_gpu._instrumentation.base import (
-    INSTRUMENT,
-    RUN,
-    Instrumentation,
-    intercept,
-    requested,
-    when_imported,
-)
+from otel_gpu._instrumentation.base import RUN, OfTorch, intercept, requested
 from otel_gpu._instrumentation.torch import common, evaluations, fetches, scalars
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
@@ -255,22 +248,17 @@ def _hiding(original: Function, args: Args, kwargs: Kwargs) -> object:
         thread.in_module = outer
 
 
-def _patch(patches: Patches, torch: ModuleType) -> None:
-    keep_dynamo_out(_open, _close)
-    keep_dynamo_out(patches.wrap(torch.nn.Module, "__call__", _wrap), and_callees=False)
-    # These also run the module for real, to warm it up or to check the graph.
-    intercept(patches, torch.jit, "trace", _hiding)
-    intercept(patches, torch.jit, "trace_module", _hiding)
-    intercept(patches, torch.cuda, "make_graphed_callables", _hiding)
-    # In older releases a strict export shows in no other way.
-    intercept(patches, torch.export, "export", _hiding)
-    intercept(patches, torch.export, "export_for_training", _hiding)
-
-
-class Modules(Instrumentation):
+class Modules(OfTorch):
     name = "modules"
     summary = "wraps Module.__call__, and the functions that trace, export or graph a module"
-    entries = (INSTRUMENT, RUN)
 
-    def install(self, patches: Patches) -> None:
-        when_imported(patches, "torch", functools.partial(_patch, patches))
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        keep_dynamo_out(_open, _close)
+        keep_dynamo_out(patches.wrap(torch.nn.Module, "__call__", _wrap), and_callees=False)
+        # These also run the module for real, to warm it up or to check the graph.
+        intercept(patches, torch.jit, "trace", _hiding)
+        intercept(patches, torch.jit, "trace_module", _hiding)
+        intercept(patches, torch.cuda, "make_graphed_callables", _hiding)
+        # In older releases a strict export shows in no other way.
+        intercept(patches, torch.export, "export", _hiding)
+        intercept(patches, torch.export, "export_for_training", _hiding)

@@ -17,14 +17,7 @@ from otel_gpu._core import active, context, past
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._instrumentation.base import (
-    INSTRUMENT,
-    RUN,
-    Instrumentation,
-    intercept,
-    requested,
-    when_imported,
-)
+from otel_gpu._instrumentation.base import RUN, OfTorch, intercept, requested
 from otel_gpu._instrumentation.torch import common, scalars
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import thread
@@ -199,15 +192,11 @@ def _with_subclasses(kind: type) -> Iterator[type]:
         yield from _with_subclasses(subclass)
 
 
-class Optimizers(Instrumentation):
+class Optimizers(OfTorch):
     name = "optimizers"
     summary = "wraps Optimizer.__init__, and step of each optimizer in use"
-    entries = (INSTRUMENT, RUN)
 
-    def install(self, patches: Patches) -> None:
-        when_imported(patches, "torch", functools.partial(self._patch, patches))
-
-    def _patch(self, patches: Patches, torch: ModuleType) -> None:
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
         keep_dynamo_out(_step, and_callees=False)
         keep_dynamo_out(_is_traced, _Update.__init__, _Update.begin, _Update.end, _Update._open)
         keep_dynamo_out(_Update._closure_span)

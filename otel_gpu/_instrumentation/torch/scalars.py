@@ -126,9 +126,8 @@ def note_update(step: steps.Step, optimizer: Optimizer) -> None:
     if not (recorded.losses or recorded.last_loss or recorded.totals):  # `autograd.grad` gave the gradients
         _count_tokens(step, _thread.calls)
     losses, recorded.losses = recorded.losses, []
-    if not losses and (
-        earlier := found.get(recorded.last_loss)
-    ):  # all backward passes came before all updates
+    if not losses and (earlier := found.get(recorded.last_loss)):
+        # All backward passes came before all updates.
         losses = [each for each in earlier if each.origin != earlier[0].origin]
         earlier[:] = [each for each in earlier if each.origin == earlier[0].origin]
     if losses:

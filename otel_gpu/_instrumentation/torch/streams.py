@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
 from otel_gpu._config import state
 from otel_gpu._cuda.devices import devices
-from otel_gpu._instrumentation.base import EVERY_ENTRY, Instrumentation, intercept, when_imported
+from otel_gpu._instrumentation.base import EVERY_ENTRY, OfTorch, intercept
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
 
@@ -16,7 +18,7 @@ def _set_stream(original: Function, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
-class Streams(Instrumentation):
+class Streams(OfTorch):
     name = "streams"
     summary = "wraps torch.cuda.set_stream, while OTEL_GPU_IDLE is on"
     entries = EVERY_ENTRY
@@ -24,7 +26,5 @@ class Streams(Instrumentation):
     def is_wanted(self) -> bool:
         return super().is_wanted() and state.settings.idle
 
-    def install(self, patches: Patches) -> None:
-        when_imported(
-            patches, "torch", lambda torch: intercept(patches, torch.cuda, "set_stream", _set_stream)
-        )
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        intercept(patches, torch.cuda, "set_stream", _set_stream)

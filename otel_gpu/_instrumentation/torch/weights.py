@@ -13,7 +13,7 @@ from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
 from otel_gpu._core.wrappers import run_in
-from otel_gpu._instrumentation.base import INSTRUMENT, RUN, Instrumentation, intercept, when_imported
+from otel_gpu._instrumentation.base import OfTorch, intercept, when_imported
 from otel_gpu._instrumentation.torch import common
 from otel_gpu._model import names
 from otel_gpu._util.log import own_failure
@@ -81,21 +81,19 @@ def _moving(span: ActiveSpan, before: list[Any], original: Function, args: Args,
     return result
 
 
-def _wrap_moves(patches: Patches, torch: ModuleType) -> None:
-    for name in ("to", "cuda", "cpu"):
-        intercept(patches, torch.nn.Module, name, _move)
-
-
 def _wrap_load(patches: Patches, module: ModuleType) -> None:
     intercept(patches, getattr(module, _PRETRAINED[module.__name__], None), "from_pretrained", _load)
 
 
-class Weights(Instrumentation):
+class Weights(OfTorch):
     name = "weights"
     summary = "wraps Module.to, cuda and cpu, and from_pretrained of transformers and diffusers"
-    entries = (INSTRUMENT, RUN)
 
     def install(self, patches: Patches) -> None:
-        when_imported(patches, "torch", functools.partial(_wrap_moves, patches))
+        super().install(patches)
         for name in _PRETRAINED:
             when_imported(patches, name, functools.partial(_wrap_load, patches))
+
+    def patch(self, patches: Patches, torch: ModuleType) -> None:
+        for name in ("to", "cuda", "cpu"):
+            intercept(patches, torch.nn.Module, name, _move)
