@@ -264,5 +264,5 @@ def test_the_lines_that_we_write_take_the_fast_decoder(programs):
     """It falls back in silence, so nothing else would show that it has stopped working."""
     programs.run("otel_gpu.configure()\nwith otel_gpu.span('work'): pass")
     line = next(programs.folder.glob("*.jsonl")).read_text()
-    document, _ = documents._document(line, 0)
+    document, *_ = documents._document(line, 0)
     assert type(document["resourceSpans"][0]["scopeSpans"][0]["spans"][0]) is msgspec.Raw

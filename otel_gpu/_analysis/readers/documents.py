@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -62,8 +62,10 @@ def read_text(chunks: Iterator[str], skipped: Skipped, damaged: Callable[[str], 
             skipped.line += text.count("\n", counted_to, start)
             counted_to = start
             try:
-                document, at = _document(text, start)
-                spans = list(filter(None, spans_in(document, skipped)))
+                document, at, is_sound = _document(text, start)
+                spans: Iterable[Span] = filter(None, spans_in(document, skipped))
+                if not is_sound:  # a damaged one is skipped whole
+                    spans = list(spans)
             except ValueError as error:
                 is_unfinished = isinstance(error, json.JSONDecodeError) and error.pos == len(text)
                 if is_unfinished and (more := "".join(islice(blocks, more_blocks))):
@@ -86,15 +88,15 @@ def read_text(chunks: Iterator[str], skipped: Skipped, damaged: Callable[[str], 
         skipped.line += text.count("\n", counted_to)
 
 
-def _document(text: str, start: int) -> tuple[Any, int]:
-    """The document at `start`, and where it ends."""
+def _document(text: str, start: int) -> tuple[Any, int, bool]:
+    """The document at `start`, where it ends, and whether its shape is known to be right."""
     if not _JSON_START.match(text, start):  # json's own error takes time to count the lines before it
         raise ValueError("not JSON")
     if not start or text[start - 1] == "\n":
         end = text.find("\n", start) + 1 or len(text)
         with contextlib.suppress(ValueError):  # msgspec is faster, but only for a whole line of plain OTLP
-            return _request(text[start:end]), end
-    return _raw_decode(text, start)
+            return _request(text[start:end]), end, True
+    return *_raw_decode(text, start), False
 
 
 def _request(line: str) -> dict[str, Any]:
