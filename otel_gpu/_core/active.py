@@ -157,7 +157,7 @@ class ActiveSpan:
     # Slots make a span quicker to create, and for the garbage collector to look through.
     __slots__ = (
         "__weakref__", "_inner_failure", "cancelled", "end_ns", "entry", "failed", "failure", "function",
-        "gpu", "handle", "hidden", "ids", "in_generator", "is_worker", "measured", "muted", "name",
+        "gpu", "handle", "has_paused", "hidden", "ids", "in_generator", "is_worker", "measured", "muted", "name",
         "observations", "outermost", "parent", "rank", "recording", "request", "role", "runner", "scope",
         "span", "spec", "start_ns", "step", "task", "thread", "tracer", "unfinished", "wall_offset_ns",
         "when_finished",
@@ -186,7 +186,7 @@ class ActiveSpan:
         self.measured = False
         self.failed = False
         self.failure: failures.Failure | None = None
-        self.unfinished = self.cancelled = False
+        self.unfinished = self.cancelled = self.has_paused = False
         #: Called on the resolver's thread, after `on_finished`.
         self.when_finished: tuple[Callable[[], None], ...] = ()
         self.observations: tuple[Observation, ...] = ()
@@ -315,7 +315,7 @@ class ActiveSpan:
 
     def pause(self) -> None:
         """Its code stops running for now, as a generator's does when it yields."""
-        self.thread = 0
+        self.thread, self.has_paused = 0, True
         for observation in self.observations:
             observation.pause(self)
 

@@ -57,6 +57,18 @@ for _ in range(2000):
     assert 1 <= sum("host.cpu_ms" in span["attributes"] for span in named(spans, "tiny")) < 200
 
 
+def test_a_generator_is_not_charged_with_its_readers_cpu_time(programs):
+    code = """
+@otel_gpu.span
+def items():
+    yield from range(3)
+for _ in items():
+    compute(0.02)
+"""
+    found = one(programs.run(START + code).spans, "items")["attributes"]
+    assert "host.memory.resident_bytes" in found and not found.keys() & {"host.cpu_ms", "host.core_wait_ms"}
+
+
 def test_a_long_span_in_a_burst_of_short_ones_has_only_its_own_cpu_time(programs):
     code = """
 for name, action in [("busy", compute), ("asleep", time.sleep)] * 5:

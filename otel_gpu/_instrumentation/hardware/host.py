@@ -91,7 +91,8 @@ class _Reading:
 
     def _measure(self, span: ActiveSpan) -> None:
         found: dict[str, float] = {}
-        if host.local.thread is self.thread:  # a generator may end on another
+        # While a generator is suspended, its thread works for others.
+        if host.local.thread is self.thread and (span.step is not None or not span.has_paused):
             now, earlier_ns = self.thread.read(monotonic_ns()), 0
             if span.step is not None:
                 self.thread.last_step_end = now
