@@ -1,6 +1,7 @@
 """Losses that no one slow rank explains, what mending each would save, and the causes that a trace shows."""
 
 import random
+import re
 
 import pytest
 
@@ -326,16 +327,23 @@ def test_a_line_that_waits_for_the_gpu_is_not_the_code_between_steps(frames, unt
     )
 
 
+ITEM, OWN, SHARED, BUSY = "wait (a.py:7)", "log (a.py:8)", "prepare (a.py:9)", ", GPU busy"
+
+
 @pytest.mark.parametrize(
-    ("late", "waiting", "stragglers"),
+    ("late", "waiting", "delay_ms", "function"),
     [
-        # A few samples can miss most of the line that is to blame.
-        ({"<module> (a.py:8), GPU busy": 145, "log (a.py:9)": 15}, {"<module> (a.py:8), GPU busy": 160}, [1]),
-        ({"<module> (a.py:8), GPU busy": 160}, {"<module> (a.py:8), GPU busy": 160}, [1]),
-        ({"log (a.py:9)": 60}, {"log (a.py:9), GPU busy": 55}, []),
+        # A few samples can miss most of the line that is to blame, or all of it.
+        ({ITEM + BUSY: 145, OWN: 15}, {ITEM + BUSY: 160}, 60, "log"),
+        ({ITEM + BUSY: 160}, {ITEM + BUSY: 160}, 60, None),
+        ({ITEM + BUSY: 100, OWN: 60}, {}, 60, "log"),
+        # The others run a line too, ahead of their GPUs.
+        ({SHARED + BUSY: 100, SHARED: 60}, {SHARED + BUSY: 155}, None, None),
+        ({SHARED + BUSY: 100, SHARED: 20, OWN: 40}, {SHARED + BUSY: 120}, 40, "log"),
+        ({OWN + BUSY: 40, SHARED + BUSY: 60, SHARED: 60}, {SHARED + BUSY: 120}, 40, None),
     ],
 )
-def test_a_rank_is_excused_only_for_lines_that_hold_its_gpu_up_on_other_hosts_too(late, waiting, stragglers):
+def test_a_late_rank_is_blamed_for_its_own_lines_between_steps(late, waiting, delay_ms, function):
     def more(rank):
         frames = late if rank else waiting
         times = {key: list(frames.values()) for key in [names.SAMPLED_MS, names.SAMPLED_BETWEEN_MS]}
@@ -347,7 +355,12 @@ def test_a_rank_is_excused_only_for_lines_that_hold_its_gpu_up_on_other_hosts_to
         trace.work("forward", 100)
         trace.meet()
         trace.step(more, between=[0, 60])
-    assert [one.rank for one in trace.report.json["stragglers"]] == stragglers
+    report = trace.report
+    found = [(one.rank, one.delay_ms, one.span_excess_ms) for one in report.json["stragglers"]]
+    assert found == [(1, delay_ms, delay_ms)] * bool(delay_ms)
+    named = {one.kind: re.findall(r"in (\w+)\(\)", one.summary) for one in report.findings}
+    assert named.get("straggler", []) == [function] * bool(function)
+    assert named.get("untraced_time", ["prepare"]) == ["prepare"]
 
 
 def test_work_that_steps_with_no_gpu_time_left_queued_is_no_pause():
@@ -411,6 +424,38 @@ def test_steps_that_are_slow_at_a_fixed_interval_are_a_finding(period, length):
     assert found.summary.startswith(f"Slow steps come every {period} steps, and take up to 1")
 
 
+def periods(report):
+    return [int(n) for one in report.findings for n in re.findall(r"come every (\d+) steps", one.summary)]
+
+
+def test_a_period_is_found_among_other_slow_steps():
+    strays = train(
+        lambda step, _: 50 + 900 * (step % 10 == 9) + 80 * (step in (23, 46, 74)), steps=100
+    ).findings
+    assert [one.share for one in strays] == [pytest.approx(9000 / (9240 + 99 * 101))]
+    both = train(lambda step, _: 50 + 900 * (step % 7 == 6) + 1800 * (step % 20 == 17), steps=120)
+    assert periods(both) == [7, 20]
+
+
+def test_a_pause_between_steps_hides_no_period():
+    trace = Trace()
+    for step in range(100):
+        trace.work(None, pause := 600 * (step % 20 == 19))
+        trace.work("forward", 20 + 300 * (step % 7 == 6))
+        trace.step(between=[pause])
+    assert [one.kind for one in trace.report.findings] == ["slowdown", "untraced_time"]
+    assert periods(trace.report) == [7]
+
+
+def test_steps_that_are_slow_at_random_seldom_seem_to_have_a_period():
+    def has_period(rng):
+        rate = rng.uniform(0.05, 0.3)
+        times = [50 + 900 * (rng.random() < rate) for _ in range(rng.choice([30, 60, 120]))]
+        return bool(periods(train(lambda step, _: times[step], steps=len(times), size=1)))
+
+    assert sum(has_period(random.Random(seed)) for seed in range(150)) <= 1
+
+
 def test_steps_with_more_to_do_at_a_fixed_interval_are_no_finding():
     trace = Trace()
     for step in range(40):
@@ -419,4 +464,4 @@ def test_steps_with_more_to_do_at_a_fixed_interval_are_no_finding():
             trace.work("train_generator", 200)
         trace.step()
     assert trace.report.findings == []
-    assert "extra work is in train_generator" in " ".join(" ".join(terminal.render(trace.report)).split())
+    assert re.search("every 5 steps.*work is in train_generator", " ".join(terminal.render(trace.report)))

@@ -10,7 +10,7 @@ from statistics import fmean, median
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.advice import ADVICE
-from otel_gpu._analysis.findings import pace
+from otel_gpu._analysis.findings import pace, slow_steps
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import MIN_SHARE, Curves, Finding, Result, Section, Shares, Text
 from otel_gpu._analysis.run import Analysis, Run
@@ -71,8 +71,10 @@ class Budget:
 class _Account:
     """The wall time of one job."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, losses: Losses) -> None:
         self.wall_ms = self.warm_up_ms = self.core_wait_ms = 0.0
+        #: The categories that have got a finding.
+        self.explained: list[str] = []
         #: By place, as the mean over the ranks.
         self.times: dict[int, float] = defaultdict(float)
         #: By the steps' name: their numbers and iteration times.
@@ -96,8 +98,11 @@ class _Account:
                         self.times[place] += ms / len(ranks)
         self.counted = [position for each in self.positions.values() for position in each]
         self.main_loop = max(self.loops, key=lambda name: sum(self.loops[name][1]), default="")
+        blamed = {one.function for one in losses.culprits if one.costly}
         #: A part of the time between steps can be the GPU's, on work that is in no span of the step's stream.
-        self.function, self.synchronize, self.on_gpu = clues.between_steps(_some_iterations(job, self))
+        self.function, self.synchronize, self.on_gpu = clues.between_steps(
+            _some_iterations(job, self), blamed
+        )
 
 
 class WallTime(Analysis):
@@ -119,7 +124,7 @@ class WallTime(Analysis):
                 self._recompiles[str(function or "a function"), str(reason)] += 1
 
     def finish(self, run: Run) -> Result:
-        accounts = {job: _Account(job) for job in run.jobs}
+        accounts = {job: _Account(job, run.losses[job]) for job in run.jobs}
         findings = [
             replace(finding, summary=run.which(job) + finding.summary)
             for job, account in accounts.items()
@@ -150,8 +155,9 @@ class WallTime(Analysis):
         budget = self._budget(job, account)
         curves = self._values.curves(job, budget.step_name, *account.loops[budget.step_name])
         lines = [run.which(job) + _describe(budget, account), *_own_code(job, account)]
-        if not findings:
-            for one in pace.slow_steps(job, run.losses[job], account.positions[account.main_loop]):
+        if all(one.kind != "slowdown" for one in findings):
+            positions = account.positions[account.main_loop]
+            for one in slow_steps.find(job, run.losses[job], positions, account.explained):
                 if isinstance(one, Finding):
                     findings.append(replace(one, summary=run.which(job) + one.summary))
                 else:
@@ -186,7 +192,6 @@ class WallTime(Analysis):
     def _findings(self, job: Job, losses: Losses, account: _Account) -> Iterator[Finding]:
         if len(account.counted) < _MIN_ITERATIONS or not account.wall_ms:
             return
-        explained = ["uneven", "links"]
         for category in _KINDS:
             # A host that is not timed against its GPU sits out the others in whatever line comes next.
             # So does a graph's replay.
@@ -196,8 +201,9 @@ class WallTime(Analysis):
                 and not unseen
                 and (found := self._cost(job, losses, account, category))
             ):
-                explained.append(category)
+                account.explained.append(category)
                 yield found
+        explained = ["uneven", "links", *account.explained]
         yield from pace.findings(job, losses, account.positions[account.main_loop], explained)
 
     def _cost(self, job: Job, losses: Losses, account: _Account, category: str) -> Finding | None:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from operator import sub
-from statistics import median, median_high
+from statistics import median
 
 from otel_gpu._analysis import onset, phrases
 from otel_gpu._analysis.advice import ADVICE
@@ -14,20 +13,14 @@ from otel_gpu._analysis.training import clues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
 from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
 from otel_gpu._analysis.training.places import BETWEEN_STEPS
-from otel_gpu._analysis.training.survey import usual
 from otel_gpu._analysis.training.sweep import Iteration
 from otel_gpu._util.text import duration
 
 #: A host's own load moves a short step by this much.
-_MIN_RISE_MS = 3.0
-_SLOW_STEP = 1.5
+MIN_RISE_MS = 3.0
 _ADVICE = (
     "Look at what changed then, in the program or on its hosts: a schedule, the data, something that grows with "
     "each step, another job, or the cards' clocks."
-)
-_PERIODIC_ADVICE = (
-    "Look at what the program does at that interval, such as logging, a synchronization or emptying a cache. Do it "
-    "less often, or on another thread."
 )
 
 
@@ -53,7 +46,7 @@ def findings(
     latest_ms = (
         median(times[-max(MIN_STEPS, len(after) // 3) :]) * lasting
     )  # noise can hide that it still rises
-    if (rise_ms := max(found.after, latest_ms) - level_ms) < _MIN_RISE_MS:
+    if (rise_ms := max(found.after, latest_ms) - level_ms) < MIN_RISE_MS:
         return
     was_ms = level_ms + median(sum(each[at] for each in saved) for at in before)
     lost_ms = sum(ms - level_ms for ms in times[found.start : found.end])
@@ -61,12 +54,12 @@ def findings(
     slow = after[-max(3, len(after) // 8) :] if found.gradual else after
     blamed = {rank for one in losses.culprits for rank in one.ranks}
     ranks = clues.spread(sorted(job.detailed - blamed or job.detailed), 4)
-    contrast = _contrast(job, ranks, slow, before) if share >= MIN_SHARE else []
+    contrast = contrast_of(job, ranks, slow, before) if share >= MIN_SHARE else []
     first, last = job.step(after[0]), job.step(after[-1])
     if not (contrast and first and last):
         return
     span, extra_ms = clues.span(job.places, contrast, lambda _: True)
-    where = _where(span)
+    where = where_in(span)
     if span in (BETWEEN_STEPS, first.name):
         function = clues.function(span, job.iterations(ranks, slow), job.iterations(ranks, before))
         where += f", in {function}" * bool(function)
@@ -87,50 +80,7 @@ def findings(
     yield Finding("slowdown", summary, advice, first.record.trace_id, None, span, start, min(1, share))
 
 
-def slow_steps(job: Job, losses: Losses, positions: Sequence[int]) -> Iterator[Finding | str]:
-    """Only a note if they may have more to do, or a busy host may have paused them."""
-    if "culprits" in losses.saved or losses.share("uneven", 2) >= MIN_SHARE:  # a finding covers them
-        return
-    times = {at: losses.survey.ms[at] for at in positions if losses.survey.ms[at]}
-    usual_ms = usual(times.values()) if times else 0
-    slow = [at for at, ms in times.items() if ms > max(_SLOW_STEP * usual_ms, usual_ms + _MIN_RISE_MS)]
-    if not slow or (share := sum(times[at] - usual_ms for at in slow) / sum(times.values())) < MIN_SHARE:
-        return
-    ranks, others = clues.spread(sorted(job.detailed), 8), sorted(times.keys() - slow)
-    contrast, first = _contrast(job, ranks, slow, others), job.step(slow[0])
-    if not (contrast and first and (worst := job.step(max(slow, key=times.__getitem__)))):
-        return
-    span, extra_ms = clues.span(job.places, contrast, lambda place: not place.waiting or not ranks[1:])
-    cause, clause = clues.other_cause(contrast, rise_ms := median(times[at] for at in slow) - usual_ms)
-    function = clues.function(span, job.iterations(ranks, slow), job.iterations(ranks, others[:200]))
-    summary = (
-        f"take up to {duration(times[worst.position])} (step {worst.record.number}) in place of "
-        f"{duration(usual_ms)}, which is {phrases.percent(share)} of the time. The most extra work is "
-        f"{_where(span)}{f', in {function}' * bool(function)}.{f' A slow one {clause}.' * bool(clause)}"
-    )
-    usual_places = (job.places[at] for one in contrast[0][1] for at in one.times)
-    is_usual_work = any(place.name == span and place.category == "compute" for place in usual_places)
-    is_loss = is_usual_work and not cause and extra_ms > rise_ms / 2 and not job.sampled
-    if is_loss and losses.survey.overlapped.isdisjoint(slow) and (period := _period(slow)):
-        summary = f"Slow steps come every {period:,} steps, and {summary}"
-        trace_id, number = worst.record.trace_id, first.record.number
-        yield Finding("slowdown", summary, _PERIODIC_ADVICE, trace_id, None, span, number, share)
-    else:
-        yield f"Slow steps, {len(slow):,} of {len(times):,}, {summary}"
-
-
-def _period(positions: Sequence[int]) -> int:
-    """How far apart their stretches begin, if that is too regular for chance, or 0."""
-    starts = [at for before, at in pairwise([-2, *positions]) if at > before + 1]
-    gaps = [later - at for at, later in pairwise(starts)]
-    period = median_high(gaps or [0])
-    regular = sum(abs(gap - period) <= period // 20 for gap in gaps)
-    if not gaps or regular < 0.75 * len(gaps):
-        return 0
-    return period if ((period // 20 * 2 + 1) / period) ** (regular - 1) < 0.02 else 0
-
-
-def _contrast(job: Job, ranks: Sequence[int], slow: Sequence[int], others: Sequence[int]) -> clues.Contrast:
+def contrast_of(job: Job, ranks: Sequence[int], slow: Sequence[int], others: Sequence[int]) -> clues.Contrast:
     contrast: list[tuple[Iteration, Sequence[Iteration]]] = []
     for rank in ranks:
         compared = list(job.iterations([rank], clues.spread(others, 9)))
@@ -138,5 +88,5 @@ def _contrast(job: Job, ranks: Sequence[int], slow: Sequence[int], others: Seque
     return contrast
 
 
-def _where(span: str) -> str:
+def where_in(span: str) -> str:
     return "between steps" if span == BETWEEN_STEPS else f"in {span}"

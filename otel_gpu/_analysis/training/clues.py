@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
 from statistics import fmean, median
 
@@ -61,25 +61,40 @@ def _sampled(name: str, iterations: Iterable[Iteration], hidden: bool = True) ->
     return by_frame
 
 
-def is_shared(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration], extra_ms: float) -> bool:
-    """Whether the usual hosts spend that extra time in the same lines, while their GPUs wait for the slow rank."""
-    # A line that only waits for queued GPU work, such as `.item()`, is on every rank and delays none.
-    own, others = _sampled(name, slow, hidden=False), _sampled(name, usual)
-    shared_ms = sum(min(ms, others[frame]) for frame, ms in own.items())
-    return shared_ms > extra_ms / 2 > sum(own.values()) - shared_ms
+def unshared(slow: Iterable[Iteration], usual: Iterable[Iteration], extra_ms: float) -> float:
+    """The part of a rank's extra time between steps that is its own, from 0 to 1.
+
+    The usual hosts may run the same lines, unseen, while their GPUs wait for this rank. A line that only waits for
+    queued GPU work, such as `.item()`, is not one of those: it delays nothing.
+    """
+    slow, usual = list(slow), list(usual)
+    own, others = _sampled(BETWEEN_STEPS, slow), _sampled(BETWEEN_STEPS, usual)
+    shared_ms = sum(
+        min(ms, others[frame]) for frame, ms in _sampled(BETWEEN_STEPS, slow, hidden=False).items()
+    )
+    felt_ms = fmean(
+        [one.times.get(Places.BETWEEN, 0) for one in usual] or [0]
+    )  # by their GPUs, so it is no extra
+    shared_ms = shared_ms - felt_ms if felt_ms < 0.75 * shared_ms else 0  # samples are not exact
+    own_ms = max(extra_ms - shared_ms, sum(max(0, ms - others[frame]) for frame, ms in own.items()))
+    return min(1, own_ms / extra_ms) if own_ms > extra_ms / 4 > 0 else 0
 
 
-def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] | None = None) -> str:
+def function(name: str, slow: Iterable[Iteration], usual: Iterable[Iteration] = ()) -> str:
     """The frame that has most of the extra samples in a span's own time, such as `reward() at train.py:26`."""
-    # With no usual iterations to cancel it, a line that waits for the GPU would be charged with the GPU's work.
-    by_frame = _sampled(name, slow, hidden=usual is not None)
-    for frame, ms in _sampled(name, usual or ()).items():
-        by_frame[frame] -= ms
-    return _top(by_frame)
+    slow, others = list(slow), _sampled(name, usual)
+    extra = {frame: ms - others.get(frame, 0) for frame, ms in _sampled(name, slow).items()}
+    # A line that waits for the GPU must not be charged with the GPU's work.
+    seen = {frame: min(ms, extra[frame]) for frame, ms in _sampled(name, slow, hidden=False).items()}
+    is_noise = bool(others) and max(seen.values(), default=0) < max(extra.values(), default=0) / 10
+    return "" if is_noise else _top(seen)
 
 
-def between_steps(iterations: Iterable[Iteration]) -> tuple[str, str, float]:
-    """The main function there, the line that waits for GPU work outside the step, and that work's part of the time."""
+def between_steps(iterations: Iterable[Iteration], blamed: Collection[str]) -> tuple[str, str, float]:
+    """The main function there, the line that waits for GPU work outside the step, and that work's part of the time.
+
+    The `blamed` functions have findings of their own.
+    """
     iterations = list(iterations)
     # What was still queued as the next step opened is the GPU's work too, though the host never waited for it.
     gaps = [(one.times.get(Places.BETWEEN, 0), one.lead_ms) for one in iterations]
@@ -89,6 +104,7 @@ def between_steps(iterations: Iterable[Iteration]) -> tuple[str, str, float]:
     by_frame = _sampled(BETWEEN_STEPS, iterations, hidden=False)
     total_ms = sum(by_frame.values())
     waits = {frame: by_frame.pop(frame) for frame in list(by_frame) if frame.startswith(SYNCHRONIZE)}
+    by_frame = {frame: ms for frame, ms in by_frame.items() if _named(frame) not in blamed}
     return _top(by_frame), _top(waits), queued + (1 - queued) * sum(waits.values()) / (total_ms or 1)
 
 
@@ -99,7 +115,10 @@ def _top(by_frame: dict[str, float]) -> str:
     top = max(by_function, key=by_function.__getitem__, default="")
     if by_function[top] <= sum(ms for ms in by_function.values() if ms > 0) / 3:
         return ""
-    frame = max((frame for frame in by_frame if frame.rpartition(":")[0] == top), key=by_frame.__getitem__)
+    return _named(max((one for one in by_frame if one.rpartition(":")[0] == top), key=by_frame.__getitem__))
+
+
+def _named(frame: str) -> str:
     called, _, line = frame.removesuffix(")").partition(" (")
     return line if called == "<module>" else f"{called}() at {line}" if line else frame
 

@@ -6,13 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 
 from otel_gpu._analysis import onset
 from otel_gpu._analysis.results import MIN_SHARE
 from otel_gpu._analysis.training import chance, clues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job, Step
-from otel_gpu._analysis.training.places import BETWEEN_STEPS, Phase
+from otel_gpu._analysis.training.places import BETWEEN_STEPS, Phase, Places
 from otel_gpu._analysis.training.replay import Mend, Work, replay
 from otel_gpu._analysis.training.survey import Series, Survey
 from otel_gpu._model import names
@@ -40,6 +40,7 @@ class Suspect:
     #: By rank, phase and position. The worst rank is first.
     excess: dict[int, dict[Phase, dict[int, float]]]
     noise_ms: float = 0.0  # the longest excess of a rank that is not to blame
+    own_part: float = 1.0  # of its extra time between steps
     delays: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # the worst rank's
 
     def __call__(self, step: Step, work: Work) -> None:
@@ -76,13 +77,13 @@ class Culprit:
 def find(job: Job, survey: Survey) -> list[Culprit]:
     """Each is charged with what it would cost if the others were mended, so that two can't cover for each other."""
     suspects = _suspects(job, survey) if survey.steps_compared >= MIN_STEPS else []
-    if not suspects:
+    slow = {rank for one in suspects for rank in one.excess}
+    if not (suspects := [one for one in suspects if _keep_own_time(job, one, slow)]):
         return []
     scenarios: list[list[Mend]] = [
         [survey.links.level, *(s for s in suspects if s is not one)] for one in (None, *suspects)
     ]
     mended, *lengths = replay(job, scenarios)
-    slow = {rank for one in suspects for rank in one.excess}
     found = (
         _judge(job, survey, one, each, mended, slow) for one, each in zip(suspects, lengths, strict=True)
     )
@@ -109,6 +110,32 @@ def _suspects(job: Job, survey: Survey) -> list[Suspect]:
         if len(others) >= NAMED_APART:
             worst.excess.update({rank: phases for one in others for rank, phases in one.excess.items()})
     return [one for each in alike.values() for one in (each[:1] if each[NAMED_APART:] else each)]
+
+
+def _peers(suspect: Suspect, slow: set[int]) -> list[int]:
+    """Those to compare its worst rank with."""
+    worst = next(iter(suspect.excess))
+    return [peer for peer in suspect.peers if peer not in slow] or [p for p in suspect.peers if p != worst]
+
+
+def _keep_own_time(job: Job, suspect: Suspect, slow: set[int]) -> bool:
+    """Takes out the time between steps that all hosts spend, and only this one's GPU feels. False if none is left."""
+    (rank, phases), between = next(iter(suspect.excess.items())), job.places[Places.BETWEEN].phase
+    if not (delays := phases.get(between)):
+        return True
+    typical_ms = chance.least_of_longest(sorted(delays.values()), 0.5)
+    late = clues.spread([at for at, ms in sorted(delays.items()) if ms >= typical_ms / 2], _STEPS_SAMPLED)
+    if not (step := job.step(late[0], [rank])) or math.isnan(step.record.gpu_ms):
+        return True
+    own, others = (job.iterations(ranks, late) for ranks in ([rank], _peers(suspect, slow)[:2]))
+    part = clues.unshared(own, others, fmean(delays[at] for at in late))
+    for at, ms in delays.items():
+        suspect.delays[at] -= ms * (1 - part)
+    for each in suspect.excess.values():
+        if between in each:
+            each[between] = {at: ms * part for at, ms in each[between].items()}
+    suspect.own_part = part
+    return part > 0 or len(phases) > 1
 
 
 def _main_phase(suspect: Suspect) -> Phase:
@@ -163,7 +190,7 @@ def _judge(
     cost_ms, late_steps = with_ms - rest_ms, min(len(late), len(counted))
     # A worse culprit stretches the wall time, so a delay is also set against what would be left.
     costly = cost_ms >= min(MIN_SHARE * wall_ms, max(_MIN_SHARE_OF_REST * rest_ms, _MIN_SHARE / 2 * wall_ms))
-    peers = [peer for peer in suspect.peers if peer not in slow] or [p for p in suspect.peers if p != rank]
+    peers = _peers(suspect, slow)
     # Noise makes every rank a little late somewhere.
     net_ms = survey.work_ms[rank] - median(survey.work_ms[peer] for peer in peers)
     if not late_steps or cost_ms < MIN_DELAY_MS * late_steps:
@@ -182,11 +209,7 @@ def _judge(
     span = main.name if main.category in ("evaluation", "generation") else span
     extra_ms, function = median(suspect.delays[at] for at in late), ""
     if span in (BETWEEN_STEPS, steps[0].name, names.CLOSURE_SPAN):
-        own, others = (list(job.iterations(ranks, sampled)) for ranks in ([rank], peers[:2]))
-        on_gpu = not math.isnan(steps[0].record.gpu_ms)
-        if on_gpu and span == BETWEEN_STEPS and clues.is_shared(span, own, others, extra_ms):
-            return None  # it only lags behind hosts that are just as slow
-        function = clues.function(span, own, others)
+        function = clues.function(span, job.iterations([rank], sampled), job.iterations(peers[:2], sampled))
     plain = suspect.kind == "straggler"
     cause = clues.other_cause(contrast, extra_ms) if plain else ("", "")
     if main.category == "compute" and not (cause[0] or function) and clues.lags(contrast, extra_ms):
@@ -202,7 +225,7 @@ def _judge(
             job.places[at].phase == main for _, each in contrast for one in each for at in one.times
         ),
         span=span,
-        span_excess_ms=excess_ms,
+        span_excess_ms=excess_ms * (suspect.own_part if span == BETWEEN_STEPS else 1),
         delay_ms=min(extra_ms, cost_ms / late_steps + suspect.noise_ms),
         late_steps=len(late),
         first_step=steps[0].record.number,
