@@ -29,6 +29,9 @@ else:
 
 #: The names of our threads, by native id.
 running: dict[int, str] = {}
+#: Called by a thread of ours that has had to wait for the GIL, as soon as it has that. None of them may raise.
+when_held_up: list[Callable[[], None]] = []
+_HELD_UP = 0.004  # a thread asks for the GIL after 5 ms
 _GREENLET_POLL = 0.002
 _FAULTS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")  # blocked, they would get past `faulthandler`
 
@@ -63,9 +66,13 @@ class Wakeup:
     def wait(self, timeout: float | None) -> bool:
         """Says whether `notify` was called, now or since the last wait."""
         _stay_unlisted()
+        began = monotonic()
         try:
             self._queue.get(timeout=timeout and min(max(timeout, 0), threading.TIMEOUT_MAX))
         except _queue.Empty:
+            if monotonic() - began > (timeout or 0) + _HELD_UP and _thread.get_native_id() in running:
+                for action in when_held_up.copy():
+                    action()
             return False
         while not self._queue.empty():
             self._queue.get()

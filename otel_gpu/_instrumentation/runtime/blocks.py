@@ -65,6 +65,9 @@ class Loop:
     def interval_ns(self, now: int) -> int:
         return _CLOSE_INTERVAL_NS if now < self._closely_until_ns else INTERVAL_NS
 
+    def is_overdue(self) -> bool:
+        return monotonic_ns() - self._answered[0] >= _MIN_NS
+
     def look(self, busy_at_ns: int | None) -> bool:
         """Says whether it still runs. `busy_at_ns` is when a span last opened, while the looks are frequent."""
         now, loop, wait = monotonic_ns(), self.get(), self._wait

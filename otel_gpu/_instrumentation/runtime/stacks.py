@@ -20,8 +20,9 @@ from otel_gpu._instrumentation.runtime import blocks
 from otel_gpu._model import names, values
 from otel_gpu._model.samples import GPU_BUSY, SYNCHRONIZE
 from otel_gpu._training.steps import Step
-from otel_gpu._util import frames
+from otel_gpu._util import frames, threads
 from otel_gpu._util.clock import monotonic_ns
+from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Patches
 from otel_gpu._util.threads import get_ident
 
@@ -80,6 +81,7 @@ class Stacks(Instrumentation):
     def install(self, patches: Patches) -> None:
         self.after_fork()
         patches.append(watchdog.checks, self._check)
+        patches.append(threads.when_held_up, self._look_at_once)
 
     def after_fork(self) -> None:
         #: By thread: when its last step ended and the samples since; and its event loop.
@@ -122,6 +124,15 @@ class Stacks(Instrumentation):
     def _schedule(self, now: int) -> None:
         """At random, so that the samples don't keep time with the steps."""
         self._sampled_ns, self._due_ns = now, now + int(self._random.uniform(0.5, 1.5) * _INTERVAL_NS)
+
+    def _look_at_once(self) -> None:
+        """A call that kept the GIL is on the stack only for the first thread to get that, which may be any of ours."""
+        try:
+            for loop in list(self.loops.values()):
+                if state.threshold and not self._is_quiet and loop.is_overdue():
+                    loop.look(self._opened_ns)
+        except Exception:
+            own_failure()
 
     def _check(self) -> float | None:
         now = monotonic_ns()
