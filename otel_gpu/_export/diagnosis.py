@@ -48,20 +48,20 @@ def trouble_sending(span: ReadableSpan, to: otlp.Destination) -> str | None:
     url = urlsplit(to.url)
     if proxy := _proxy_variable(url, to.is_grpc):
         return f"{proxy} sends the request through a proxy. Add {url.hostname} to no_proxy, or unset {proxy}."
-    return _mismatch(url, to.is_grpc) or _refusal(reply.message)
+    return _mismatch(url, to.port, to.is_grpc) or _refusal(reply.message)
 
 
 def _proxy_variable(url: SplitResult, is_grpc: bool) -> str | None:
     names = ["grpc_proxy", "https_proxy", "http_proxy"] if is_grpc else [f"{url.scheme}_proxy", "all_proxy"]
-    names += [] if is_grpc else [name.upper() for name in names]
+    names += [name.upper() for name in names]
     if urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
         return None
     return next((name for name in names if os.environ.get(name)), None)
 
 
-def _mismatch(url: SplitResult, is_grpc: bool) -> str | None:
+def _mismatch(url: SplitResult, port: int, is_grpc: bool) -> str | None:
     """Looks at what listens on the endpoint's own port. It sends no header."""
-    address = url.hostname or "", url.port or (443 if url.scheme == "https" or is_grpc else 80)
+    address = url.hostname or "", port
     where = f"{address[0]}:{address[1]}"
     endpoint = standard.otlp("traces", "ENDPOINT").name
     protocol = standard.otlp("traces", "PROTOCOL").name

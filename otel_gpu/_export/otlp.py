@@ -22,6 +22,11 @@ class Destination:
     url: str
     is_grpc: bool
 
+    @property
+    def port(self) -> int:
+        url = urlsplit(self.url)
+        return url.port or (443 if url.scheme == "https" or self.is_grpc else 80)
+
     def setting(self, option: str) -> Any:
         return standard.otlp(self.signal, option).read()
 

@@ -30,7 +30,7 @@ def import_all() -> None:
         if standard.METRICS_EXPORTER.read():
             importlib.import_module("otel_gpu._export.meters")
     if any(otlp.destination(signal).is_grpc for signal in ("traces", "metrics")):
-        importlib.import_module("grpc")
+        importlib.import_module("otel_gpu._export.over_grpc")
 
 
 class Export(components.Component):

@@ -50,9 +50,13 @@ sleep: Callable[[float], None] = _unpatched("time", "sleep")
 ARE_REAL = isinstance(_start_new_thread, types.BuiltinFunctionType)
 
 
+def is_ours() -> bool:
+    return _thread.get_native_id() in running
+
+
 def _stay_unlisted() -> None:
     """`threading` lists any thread that has called `current_thread()`, as `logging` does."""
-    if _thread.get_native_id() in running:
+    if is_ours():
         getattr(threading, "_active", {}).pop(get_ident(), None)
 
 
@@ -70,7 +74,7 @@ class Wakeup:
         try:
             self._queue.get(timeout=timeout and min(max(timeout, 0), threading.TIMEOUT_MAX))
         except _queue.Empty:
-            if monotonic() - began > (timeout or 0) + _HELD_UP and _thread.get_native_id() in running:
+            if monotonic() - began > (timeout or 0) + _HELD_UP and is_ours():
                 for action in when_held_up.copy():
                     action()
             return False
@@ -94,7 +98,7 @@ class Event:
         self._queue.put(None)
 
     def wait(self, timeout: float) -> bool:
-        if _thread.start_new_thread is not _start_new_thread and _thread.get_native_id() not in running:
+        if _thread.start_new_thread is not _start_new_thread and not is_ours():
             deadline = monotonic() + timeout
             while not self._is_set and monotonic() < deadline:
                 time.sleep(_GREENLET_POLL)  # gevent's, so the other greenlets run on

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from otel_gpu._config import standard
-from otel_gpu._export import otlp, transports
+from otel_gpu._export import otlp, over_http
 from tests.support.backends import poll
 
 TEN_SPANS = """
@@ -74,7 +74,7 @@ def test_a_step_of_the_wall_clock_does_not_end_the_retries(programs, receiver, p
 
 def test_retry_after_is_seconds_or_a_date_on_the_servers_clock():
     def pause(value, **more):
-        return transports._retry_after({"Retry-After": value, **more})
+        return over_http._retry_after({"Retry-After": value, **more})
 
     assert [pause(text) for text in (" 30", "1.5", "soon", "-1", "nan", "")] == [
         30,
