@@ -40,6 +40,7 @@ class _Sight(NamedTuple):
     place: frames.Place
     stack: list[frames.Place]
     parent: trace.Span | None
+    others_wait: bool
 
 
 class _Wait:
@@ -52,7 +53,6 @@ class _Wait:
         self.turns = Counter[object]()
         self.seen: list[_Sight] = []
         self.seen_closely: list[_Sight] = []
-        self.others_wait = False
 
 
 class Loop:
@@ -69,7 +69,10 @@ class Loop:
         return monotonic_ns() - self._answered[0] >= _MIN_NS
 
     def look(self, busy_at_ns: int | None) -> bool:
-        """Says whether it still runs. `busy_at_ns` is when a span last opened, while the looks are frequent."""
+        """Says whether it still runs. `busy_at_ns` is when a span last opened, while the looks are frequent.
+
+        Any thread of ours may call it. A lock could shut out the only one that sees the blocking call.
+        """
         now, loop, wait = monotonic_ns(), self.get(), self._wait
         if loop is None or not loop.is_running():
             self._wait = None
@@ -104,9 +107,14 @@ class Loop:
         # A notebook runs each cell on its loop.
         if stack and (task or "asyncio.events" in modules) and "ipykernel.kernelapp" not in modules:
             place, parent = frames.own(stack), self._current_span(self._thread)
-            wait.others_wait = wait.others_wait or event_loops.has_work_due(loop, self)
-            return [_Sight(monotonic_ns(), id(task) if task else place.code.co_name, place, stack, parent)]
+            turn = id(task) if task else place.code.co_name
+            # A turn that has ended meanwhile has made its own followers due. The first look may be the only one.
+            due = event_loops.has_work_due(loop, self) and (not wait.seen or self._is_in(place))
+            return [_Sight(monotonic_ns(), turn, place, stack, parent, due)]
         return []
+
+    def _is_in(self, place: frames.Place) -> bool:
+        return any(each.code is place.code for each in frames.of_thread(self._thread))
 
     def _answer(self, wait: _Wait) -> None:
         try:
@@ -121,10 +129,10 @@ class Loop:
                 )
                 # Many short turns are load, which is no block.
                 if kept_the_gil or max(wait.turns.copy().values(), default=0) > 1:
-                    blocks = [(wait.seen, wait.start_ns, now)]
-            if blocks and wait is self._wait and (wait.others_wait or event_loops.has_input(self.get())):
-                for block in blocks:
-                    resolver.run(functools.partial(_report, *block))
+                    blocks = [(_in_commonest_function(wait.seen.copy()), wait.start_ns, now)]
+            for seen, start_ns, end_ns in blocks if wait is self._wait else ():
+                if any(each.others_wait for each in seen) or event_loops.has_input(self.get()):
+                    resolver.run(functools.partial(_report, seen[0], start_ns, end_ns))
         except Exception:
             own_failure()
         finally:
@@ -145,9 +153,13 @@ def _short_blocks(seen: list[_Sight], answered_ns: int) -> Iterator[tuple[list[_
             yield same, start_ns, end_ns
 
 
-def _report(seen: list[_Sight], start_ns: int, end_ns: int) -> None:
-    functions = [each.place.code.co_name for each in seen]
-    sight = seen[functions.index(function := max(functions, key=functions.count))]
+def _in_commonest_function(seen: list[_Sight]) -> list[_Sight]:
+    ((name, _),) = Counter(each.place.code.co_name for each in seen).most_common(1)
+    return [each for each in seen if each.place.code.co_name == name]
+
+
+def _report(sight: _Sight, start_ns: int, end_ns: int) -> None:
+    function = sight.place.code.co_name
     block = past.describe(names.BLOCKED_LOOP_SPAN, names.BLOCKED_ROLE, start_ns, end_ns)
     stack = values.text(public_text(frames.as_text(sight.stack)))
     past.export(block._replace(function=function), sight.parent, {names.STACKTRACE: stack}, counted=True)
