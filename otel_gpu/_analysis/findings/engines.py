@@ -66,9 +66,8 @@ class Engines(Analysis):
 
     def add(self, span: Span) -> None:
         if span.role == names.ENGINE_ROLE:
-            if (span.failed or span.longest_ms / _count(span) >= 1000 * STALL_S) and len(
-                self._halts
-            ) < _JUDGED:
+            has_halted = span.failed or span.longest_ms / _count(span) >= 1000 * STALL_S
+            if has_halted and len(self._halts) < _JUDGED:
                 self._halts.append(span._replace(links=()))
             if span.failed and not stacks.PEER_ERROR.search(span.error) and len(self._failed) < _JUDGED:
                 self._failed.append(span)

@@ -18,7 +18,7 @@ from otel_gpu._analysis.training.survey import usual
 from otel_gpu._util.text import duration
 
 _SLOW = 1.5
-_MOST_CAUSES, _PERIODS_TRIED, _STEPS_SAMPLED = 3, 5, 1000
+_MOST_CAUSES, _PERIODS_TRIED = 3, 5
 #: The odds below which a period is no chance.
 _CHANCE = 0.02
 _ADVICE = (
@@ -38,12 +38,12 @@ def find(
     usual_ms = usual(times.values()) if times else 0
     least_ms = max(_SLOW * usual_ms, usual_ms + pace.MIN_RISE_MS)
     lost = {at: ms - usual_ms for at, ms in times.items() if ms > least_ms}
-    others = sorted(times.keys() - lost)
+    others, much_ms = sorted(times.keys() - lost), MIN_SHARE * sum(wall.values())
     for _ in range(_MOST_CAUSES):
-        if not lost or sum(lost.values()) < MIN_SHARE * sum(wall.values()):
+        if not lost or sum(lost.values()) < much_ms:
             return
         period, slow = _regular(lost, positions)
-        if sum(lost[at] for at in slow) < MIN_SHARE * sum(wall.values()):
+        if sum(lost[at] for at in slow) < much_ms:
             period, slow = 0, list(lost)
         own = {at: lost.pop(at) for at in slow}
         yield from _describe(job, losses, own, others, period, usual_ms, wall)
@@ -65,7 +65,7 @@ def _describe(
         return
     span, extra_ms = clues.span(job.places, contrast, lambda place: not place.waiting or not ranks[1:])
     cause, clause = clues.other_cause(contrast, rise_ms := median(lost.values()))
-    sampled = job.iterations(ranks, clues.spread(slow, _STEPS_SAMPLED))
+    sampled = job.iterations(ranks, clues.spread(slow))
     function = clues.function(span, sampled, job.iterations(ranks, others[:200]))
     share = sum(lost.values()) / sum(wall.values())
     summary = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.advice import ADVICE
-from otel_gpu._analysis.findings import balance
+from otel_gpu._analysis.findings import balance, pace
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import MIN_SHARE, Finding, RankMap, RankTimes, Result, Section, Text
 from otel_gpu._analysis.run import Analysis, Run
@@ -151,7 +151,7 @@ def _sentence(culprit: Culprit, steps: int) -> str:
         when = f"in step {culprit.first_step}"
     elif culprit.last_step - culprit.first_step < 0.75 * steps:
         when += f", from step {culprit.first_step} to {culprit.last_step}"
-    where = "between steps" if culprit.span == BETWEEN_STEPS else f"in {culprit.span}"
+    where = pace.where_in(culprit.span)
     if culprit.function:
         where = f"{'between steps, ' * (culprit.span == BETWEEN_STEPS)}in {culprit.function}"
     why = f", on a GPU that is throttled ({culprit.throttled})" if culprit.throttled else ""

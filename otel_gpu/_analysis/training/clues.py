@@ -19,7 +19,7 @@ Contrast = Sequence[tuple[Iteration, Sequence[Iteration]]]
 SIZES = {"tokens": "tokens", "elements": "input elements"}
 
 
-def spread(items: Sequence[int], most: int) -> list[int]:
+def spread(items: Sequence[int], most: int = 1000) -> list[int]:
     """At most so many, evenly, with the first and the last."""
     if len(items) <= most:
         return list(items)

@@ -27,7 +27,6 @@ _MIN_SHARE_OF_REST = 0.15
 _MIN_SHARE_IN_PHASE = 0.01
 _LONG = 0.25  # of an iteration
 _STEPS_LOOKED_AT = 25
-_STEPS_SAMPLED = 1000
 _PEERS_LOOKED_AT = 7
 
 
@@ -124,7 +123,7 @@ def _keep_own_time(job: Job, suspect: Suspect, slow: set[int]) -> bool:
     if not (delays := phases.get(between)):
         return True
     typical_ms = chance.least_of_longest(sorted(delays.values()), 0.5)
-    late = clues.spread([at for at, ms in sorted(delays.items()) if ms >= typical_ms / 2], _STEPS_SAMPLED)
+    late = clues.spread([at for at, ms in sorted(delays.items()) if ms >= typical_ms / 2])
     if not (step := job.step(late[0], [rank])) or math.isnan(step.record.gpu_ms):
         return True
     own, others = (job.iterations(ranks, late) for ranks in ([rank], _peers(suspect, slow)[:2]))
@@ -205,7 +204,7 @@ def _judge(
     span, excess_ms = clues.span(
         job.places, contrast, lambda place: place.phase in phases and not place.waiting
     )
-    main, sampled = _main_phase(suspect), clues.spread(late, _STEPS_SAMPLED)
+    main, sampled = _main_phase(suspect), clues.spread(late)
     span = main.name if main.category in ("evaluation", "generation") else span
     extra_ms, function = median(suspect.delays[at] for at in late), ""
     if span in (BETWEEN_STEPS, steps[0].name, names.CLOSURE_SPAN):
