@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
@@ -50,6 +51,8 @@ class _Resolver:
         self.streams: dict[StreamState, deque[PendingEvent]] = defaultdict(deque)
         self._drains: list[_Drain] = []
         self._busy_at = 0.0
+        #: The entries that came within about the last `_POLL`.
+        self._recent = 0.0
         self.loop = Loop("resolver", self._run)
 
     def wake(self) -> None:
@@ -59,7 +62,8 @@ class _Resolver:
     def _run(self) -> float | None:
         self.parked = self.asleep = False
         if self.inbox or self.streams:
-            self._busy_at = monotonic()
+            before, self._busy_at = self._busy_at, monotonic()
+            self._recent = self._recent * math.exp((before - self._busy_at) / _POLL) + len(self.inbox)
         pause = self._turn()
         self.asleep = True
         if monotonic() - self._busy_at > _LINGER:
@@ -151,7 +155,8 @@ class _Resolver:
         pace.pause_if_due()
 
     def _is_behind(self) -> bool:
-        return len(self.inbox) + len(self.held) > _BEHIND
+        """Also while spans come so fast that only short turns keep them from piling up."""
+        return max(len(self.inbox) + len(self.held), self._recent) > _BEHIND
 
 
 _resolver = _Resolver()
