@@ -32,6 +32,7 @@ from otel_gpu._util.text import plain
 MAX_QUEUE_BYTES = 128 * 1024 * 1024
 _MAX_BATCH_BYTES = 2 * 1024 * 1024  # a gRPC receiver refuses a request over 4 MiB
 _REST_AFTER_FAILURE = 1.0
+_IDLE = 2.0  # seconds without a span, after which a connection is closed
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0  # seconds between attempts, where the endpoint names no pause
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 3600.0
 #: A batch does not wait to fill when it is the first after this many seconds, or when no more spans come.
@@ -113,7 +114,11 @@ class Batcher:
         sdk.suppress_instrumentation()
         while not self._closing:
             if not self._queue:
-                self._wakeup.wait(None)
+                if not self._wakeup.wait(_IDLE):
+                    with contextlib.suppress(Exception):
+                        if self._sender is not None:
+                            self._sender.rest()
+                    self._wakeup.wait(None)
                 continue
             self._gather()
             try:

@@ -11,7 +11,7 @@ from otel_gpu._config import settings
 from otel_gpu._core import ranks
 from otel_gpu._export import otlp, transports
 from otel_gpu._export.files import FileSender
-from otel_gpu._export.senders import Batch, Reply
+from otel_gpu._export.senders import Batch, Reply, Sender
 from otel_gpu._util import children
 from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import warn_once
@@ -21,7 +21,7 @@ MAX_BYTES = 1_000_000_000
 _RESTART = 10.0  # seconds for which a Collector that was there is waited for, so that its traces stay whole
 
 
-class DefaultSender:
+class DefaultSender(Sender):
     def __init__(self, to: otlp.Destination, opened_by: int) -> None:
         """`opened_by` is the pid of the process that set the export up."""
         self._to, self._opened_by = to, opened_by
@@ -61,6 +61,9 @@ class DefaultSender:
             return True
         parent_writes = children.is_of_multiprocessing() and any(folder.glob(f"*-{os.getppid()}-*.jsonl"))
         return parent_writes or os.getpid() != self._opened_by
+
+    def rest(self) -> None:
+        self._endpoint.rest()
 
     def shutdown(self) -> None:
         self._endpoint.shutdown()

@@ -114,11 +114,15 @@ def _refusal(complaint: str) -> str:
     for pattern, fix in (
         (
             r"\b40[13]\b|UNAUTHENTICATED|PERMISSION_DENIED",
-            "Put the credentials in OTEL_EXPORTER_OTLP_HEADERS.",
+            "Put valid credentials in OTEL_EXPORTER_OTLP_HEADERS.",
         ),
         (
             r"\b40[45]\b|UNIMPLEMENTED",
             "That is no OTLP trace endpoint. Check the port and the path (/v1/traces).",
+        ),
+        (
+            r"(?i)(hostname|address) mismatch",
+            "Give the endpoint a name that the receiver's certificate holds.",
         ),
         (
             r"(?i)certificate|ssl|tls",

@@ -14,14 +14,14 @@ from opentelemetry.trace import SpanContext
 
 from otel_gpu._export.records import AnySpan
 from otel_gpu._export.retention import Retention, new_file_name
-from otel_gpu._export.senders import Batch, Reply
+from otel_gpu._export.senders import Batch, Reply, Sender
 from otel_gpu._model import values
 
 MAX_FILE_BYTES = 100_000_000
 _FILES_PER_LIMIT = 10  # so that deleting one file takes only a little of a limited folder
 
 
-class FileSender:
+class FileSender(Sender):
     def __init__(self, folder: str, limit: int | None = None, *, private: bool = False) -> None:
         self._mode = 0o700 if private else 0o777
         os.makedirs(folder, self._mode, exist_ok=True)
@@ -45,9 +45,6 @@ class FileSender:
                     self._retention.wrote(len(line), self._path)
             left -= count
         return Reply()
-
-    def shutdown(self) -> None:
-        """No file stays open."""
 
     def _lines(self, batch: Batch) -> Iterator[tuple[bytes, int]]:
         """One line, or several if it would not fit in a file. Each comes with its number of spans."""

@@ -68,6 +68,7 @@ class _OtlpExporter(MetricExporter):
     ) -> MetricExportResult:
         body = encode_metrics(metrics_data).SerializeToString()
         reply = self._connection.post(body, 1, min(self._timeout, timeout_millis / 1000))
+        self._connection.close()  # it would be idle until the next time
         self.failed = reply.lost > 0
         if self.failed:
             warn_once("metrics", "metrics could not be sent (%s). Their totals are kept.", reply.message)

@@ -12,7 +12,9 @@ import http.client
 import importlib
 import logging
 import socket
+import ssl
 import struct
+import zlib
 from typing import Any
 from urllib.parse import unquote
 
@@ -38,6 +40,8 @@ _DELAYS = ("grpc-status-details-bin", "google.rpc.retryinfo-bin")
 _PREFIX = struct.Struct(">?I")
 _FRAME_HEAD = 9
 _GOAWAY = 7
+_GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
+_MAX_ANSWER_BYTES = 4 << 20
 
 # They log each header at DEBUG, credentials included. What they log for the program stays.
 for _logger in ("hpack.hpack", "hpack.table"):
@@ -52,7 +56,7 @@ class Grpc(Http):
         super().__init__(to)
         service = "trace.v1.TraceService" if to.signal == "traces" else "metrics.v1.MetricsService"
         self._target = f"/opentelemetry.proto.collector.{service}/Export"
-        self._authority = self._url.netloc.rpartition("@")[2]
+        self._authority = self._headers.pop("host", None) or self._url.netloc.rpartition("@")[2]
         self._channel: Any = None
         if self._url.scheme == "http":
             self._credentials = None
@@ -81,8 +85,11 @@ class Grpc(Http):
         except H2Error as error:
             raise http.client.HTTPException(f"HTTP/2: {error!r}") from error
         if self._streams.is_spent:
-            super().close()
-        message = b"" if content[:1] == b"\1" else content[_PREFIX.size :]  # we offer to read no compression
+            self.close()
+        message = content[_PREFIX.size :]
+        if content[:1] == b"\1":
+            with contextlib.suppress(zlib.error):
+                message = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(message, _MAX_ANSWER_BYTES)
         return Answer(int(got[":status"]), "", got, message)
 
     def _request_with_credentials(self, body: bytes, timeout: float) -> Answer:
@@ -104,7 +111,9 @@ class Grpc(Http):
     def _reply(self, answer: Answer, count: int) -> Reply:
         if "grpc-status" not in answer.headers and answer.status >= 300:  # a proxy's own answer
             return super()._reply(answer, count)
-        if (code := _CODES.get(answer.headers.get("grpc-status"), "UNKNOWN")) == "OK":
+        if "grpc-status" not in answer.headers:
+            return Reply(count, "the answer is not gRPC")
+        if (code := _CODES.get(answer.headers["grpc-status"], "UNKNOWN")) == "OK":
             return taken(answer.content, count)
         pause = _retry_delay(answer.headers)
         retryable = code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and pause is not None)
@@ -115,6 +124,7 @@ class Grpc(Http):
         super().close()
         if self._channel is not None:
             self._channel.close()
+            self._channel = None
 
 
 class _Streams:
@@ -141,22 +151,30 @@ class _Streams:
             ):
                 h2.send_data(stream, bytes(rest[:size]), end_stream=size == len(rest))
                 rest = rest[size:]
-            self._sock.sendall(h2.data_to_send())
+            self._send()
             for event in self._next_events(stream):
                 if getattr(event, "stream_id", None) != stream:
                     continue
                 if isinstance(event, events.ResponseReceived | events.TrailersReceived):
                     got.update(event.headers)
                 elif isinstance(event, events.DataReceived):
-                    content += event.data
+                    content = (content + event.data)[:_MAX_ANSWER_BYTES]
                     h2.acknowledge_received_data(event.flow_controlled_length, stream)
                 elif isinstance(event, events.StreamReset):
-                    raise ConnectionResetError(f"the endpoint reset the request ({event.error_code!r})")
+                    raise ConnectionResetError(
+                        f"the endpoint reset the request ({getattr(event.error_code, 'name', event.error_code)})"
+                    )
                 elif isinstance(event, events.StreamEnded):
                     self.is_spent |= bool(rest)  # it answered early, and the stream stays open
-                    with contextlib.suppress(OSError):
-                        self._sock.sendall(h2.data_to_send())
+                    self._send()
                     return got, content
+
+    def _send(self) -> None:
+        """A server that has closed the connection may have answered first. Reading tells."""
+        try:
+            self._sock.sendall(self._h2.data_to_send())
+        except (ConnectionError, ssl.SSLError):
+            self.is_spent = True
 
     def _next_events(self, stream: int) -> list[events.Event]:
         head = self._read(_FRAME_HEAD)
@@ -168,7 +186,8 @@ class _Streams:
         # A server that restarts still answers the streams up to the one it names, but `h2` would read no further.
         self.is_spent = True
         if int.from_bytes(payload[:4], "big") < stream:
-            raise ConnectionResetError("the endpoint is closing the connection")
+            why = payload[8:].decode(errors="replace")
+            raise ConnectionResetError(f"the endpoint is closing the connection{why and ': '}{why}")
         return []
 
     def _read(self, size: int) -> bytes:

@@ -21,7 +21,7 @@ import ssl
 import urllib.request
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -37,7 +37,8 @@ from otel_gpu._util.clock import time_ns
 from otel_gpu._version import __version__
 
 _RETRYABLE = (429, 502, 503, 504)  # as the OTLP specification lists them
-MAX_MESSAGE = 300
+_MAX_MESSAGE = 300
+_SHORTEST_SECRET = 6
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "gzip": functools.partial(gzip.compress, compresslevel=6, mtime=0),
     "deflate": zlib.compress,
@@ -75,9 +76,10 @@ class Http:
         self._port = to.port
         self._compression = to.setting("COMPRESSION")
         self._compress = _COMPRESSORS.get(self._compression)
-        self._headers = (
-            {"user-agent": f"otel-gpu/{__version__}"} | _basic("authorization", url) | to.headers()
-        )
+        given = _basic("authorization", url) | to.headers()
+        self._headers = {"user-agent": f"otel-gpu/{__version__}"} | given
+        words = [word for value in given.values() for word in value.split() if len(word) >= _SHORTEST_SECRET]
+        self._secrets = sorted(words, key=len, reverse=True)
         self._files = [to.setting(name) for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
         self._credentials = _from_credential_provider(self.PROTOCOL, to)
         roots = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH" if to.is_grpc else "REQUESTS_CA_BUNDLE"
@@ -90,21 +92,27 @@ class Http:
             self._headers |= _basic("proxy-authorization", self._proxy)
         self._connection: http.client.HTTPConnection | None = None
         self._socket_file: os.stat_result | None = None
+        self._tls: ssl.SSLContext | None = None
 
     def post(self, body: bytes, count: int, timeout: float) -> Reply:
         """`count` is how many spans the body holds."""
         try:
             body = body if self._compress is None else self._compress(body)
-            return self._reply(self._exchange(body, min(timeout, NO_LIMIT)), count)
+            reply = self._reply(self._exchange(body, min(timeout, NO_LIMIT)), count)
         except (OSError, http.client.HTTPException) as error:
             self.close()
-            return Reply(count, gist(str(error) or type(error).__name__), retryable=True)
+            self._tls = None  # its files may have been renewed
+            reply = Reply(count, gist(str(error) or type(error).__name__), retryable=True)
+        message = reply.message
+        for secret in self._secrets:  # a server may quote the token that it refuses
+            message = message.replace(secret, "***")
+        return replace(reply, message=message[:_MAX_MESSAGE])
 
     def _reply(self, answer: Answer, count: int) -> Reply:
         if 200 <= answer.status < 300:
             return taken(answer.content, count)
         detail, retryable = parsed(Status, answer.content).message, answer.status in _RETRYABLE
-        message = f"HTTP {answer.status} {answer.reason}{detail and ': '}{detail}"[:MAX_MESSAGE]
+        message = f"HTTP {answer.status} {answer.reason}".rstrip() + (detail and f": {detail}")
         pause = _retry_after(answer.headers) if retryable else None
         return Reply(count, message, retryable=retryable, pause=pause)
 
@@ -149,20 +157,27 @@ class Http:
         if url.scheme == "http":
             connection = _Plain(*peer, timeout)
         else:
-            authority, certificate, key = self._files
-            context = ssl.create_default_context(cafile=authority)
-            context.set_alpn_protocols([self.ALPN])
-            if authority is None:
-                context.load_verify_locations(self._roots)
-            if certificate is not None:
-                context.load_cert_chain(certificate, key)
-            connection = _Secure(*peer, timeout=timeout, context=context)
+            self._tls = self._tls or self._read_certificates()
+            connection = _Secure(*peer, timeout=timeout, context=self._tls)
         if proxy is not None and self._tunnels:
             connection.set_tunnel(*address, _basic("proxy-authorization", proxy))
         connection._create_connection = create_connection
         connection.connect()
         self._socket_file = os.fstat(connection.sock.fileno())
         return connection
+
+    def _read_certificates(self) -> ssl.SSLContext:
+        def refuse_to_prompt() -> str:
+            raise ValueError("the client's TLS key is encrypted, and no pass phrase can be given")
+
+        authority, certificate, key = self._files
+        context = ssl.create_default_context(cafile=authority)
+        context.set_alpn_protocols([self.ALPN])
+        if authority is None:
+            context.load_verify_locations(self._roots)
+        if certificate is not None:
+            context.load_cert_chain(certificate, key, refuse_to_prompt)
+        return context
 
     def _is_connected(self) -> bool:
         """False also if the program has closed all descriptors: the number may be one of its files by now."""
@@ -215,14 +230,14 @@ def gist(complaint: str) -> str:
         return "connection refused"
     if "timed out" in complaint or "DEADLINE_EXCEEDED" in complaint:
         return "no answer in time"
-    return complaint[:MAX_MESSAGE]
+    return complaint
 
 
 def taken(answer: bytes, count: int) -> Reply:
     """The answer to metrics has the same form as that to spans."""
     partial = parsed(ExportTraceServiceResponse, answer).partial_success
     lost = min(max(partial.rejected_spans, 0), count)
-    message = partial.error_message[:MAX_MESSAGE] or ("no reason given" if lost else "")
+    message = partial.error_message or ("no reason given" if lost else "")
     return Reply(lost, message, rejected=lost > 0)
 
 
@@ -236,10 +251,11 @@ def parsed(kind: Any, body: bytes) -> Any:
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     """Seconds or a date. A date is compared with the server's own clock, if it gives that."""
-    value = headers.get("Retry-After", "").strip()
+    headers = {name.lower(): value for name, value in headers.items()}
+    value = headers.get("retry-after", "").strip()
     if value.replace(".", "", 1).isdecimal():
         return float(value)
-    then, now = (email.utils.parsedate_tz(text) for text in (value, headers.get("Date", "")))
+    then, now = (email.utils.parsedate_tz(text) for text in (value, headers.get("date", "")))
     with contextlib.suppress(ValueError, OverflowError):
         if then is not None:
             return email.utils.mktime_tz(then) - (email.utils.mktime_tz(now) if now else time_ns() / 1e9)

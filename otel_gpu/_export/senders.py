@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
@@ -50,14 +50,18 @@ class Reply:
     pause: float | None = None
 
 
-class Sender(Protocol):
+class Sender:
     def send(self, batch: Batch, timeout: float) -> Reply:
         """Makes one attempt."""
+        raise NotImplementedError
+
+    def rest(self) -> None:
+        """No span has come for a while."""
 
     def shutdown(self) -> None: ...
 
 
-class ExporterSender:
+class ExporterSender(Sender):
     """For any of OpenTelemetry's exporters, which says only whether all went well."""
 
     def __init__(self, exporter: SpanExporter) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from otel_gpu._export import protobuf
 from otel_gpu._export.otlp import Destination
 from otel_gpu._export.over_http import Http, create_connection
-from otel_gpu._export.senders import Batch, Reply
+from otel_gpu._export.senders import Batch, Reply, Sender
 
 
 def connect(to: Destination) -> Http:
@@ -31,12 +31,16 @@ def listens(to: Destination) -> bool:
     return True
 
 
-class OtlpSender:
+class OtlpSender(Sender):
     def __init__(self, to: Destination) -> None:
         self._connection = connect(to)
 
     def send(self, batch: Batch, timeout: float) -> Reply:
         return self._connection.post(protobuf.encode(batch), len(batch.spans), timeout)
+
+    def rest(self) -> None:
+        """An idle connection can die unseen, and a gRPC server that stops waits for it to answer a ping."""
+        self._connection.close()
 
     def shutdown(self) -> None:
         self._connection.close()

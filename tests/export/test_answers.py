@@ -2,6 +2,7 @@
 
 import email.utils
 import math
+import subprocess
 import time
 
 import pytest
@@ -106,3 +107,51 @@ def test_spans_and_metrics_arrive_with_no_limit(programs, receiver):
     )
     assert (result.value, result.err) == ([True, {}], "")
     assert {path for path, _ in receiver.requests} == {"/v1/traces", "/v1/metrics"}
+
+
+def test_a_token_that_the_endpoint_quotes_is_not_printed(programs, receiver, protocol):
+    receiver.rejects, receiver.message = bool, "x" * 280 + " refused hush-hush-hush-hush"
+    result = programs.run(
+        "otel_gpu.configure(); otel_gpu.span('work')(os.getpid)()",
+        **receiver.settings(protocol),
+        OTEL_EXPORTER_OTLP_HEADERS="authorization=Bearer%20hush-hush-hush-hush",
+    )
+    assert "refused ***" in result.err and "hush" not in result.err
+
+
+def test_an_encrypted_key_is_named_and_nothing_asks_for_its_pass_phrase(
+    programs, receiver, protocol, certificate
+):
+    key = programs.home / "encrypted.pem"
+    subprocess.run(
+        ["openssl", "pkey", "-in", certificate[1], "-aes128", "-passout", "pass:hush", "-out", key],
+        check=True,
+    )
+    result = programs.run(
+        "otel_gpu.configure(); otel_gpu.span('work')(os.getpid)()",
+        **receiver.settings(protocol, certificate),
+        OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE=certificate[0],
+        OTEL_EXPORTER_OTLP_CLIENT_KEY=key,
+    )
+    assert (
+        "export failed" in result.err and "key is encrypted" in result.err and "Enter PEM" not in result.err
+    )
+
+
+def test_no_connection_stays_open_while_no_spans_come(programs, receiver):
+    code = """
+        from pathlib import Path
+        def sockets():
+            return sum(each.is_socket() for each in Path("/proc/self/fd").iterdir())
+        before = sockets()
+        otel_gpu.configure()
+        for name in "first", "second":
+            otel_gpu.span(name)(os.getpid)()
+            otel_gpu.flush(60)
+            deadline = time.monotonic() + 60
+            while sockets() > before:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+    """
+    assert programs.run(code, **receiver.settings("grpc"), OTEL_GPU_DISABLE="process").err == ""
+    assert receiver.names == ["first", "second"]

@@ -7,6 +7,10 @@ import socketserver
 import threading
 import time
 
+import grpc
+import h2.config
+import h2.connection
+import h2.events
 import pytest
 
 from tests.support.backends import poll
@@ -164,3 +168,49 @@ def test_a_plug_ins_credentials_are_used(programs, receiver, certificate, tmp_pa
     )
     assert receiver.names == ["work"], result.err
     assert receiver.times[1] - receiver.times[0] >= 1
+
+
+def test_an_answer_counts_though_the_server_closes_right_after_it(programs):
+    requests = []
+
+    class AnswersOnce(socketserver.BaseRequestHandler):
+        def handle(self):
+            connection = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+            connection.initiate_connection()
+            events = []
+            while not any(isinstance(event, h2.events.StreamEnded) for event in events):
+                events += connection.receive_data(self.request.recv(65536))
+            requests.append(
+                b"".join(event.data for event in events if isinstance(event, h2.events.DataReceived))
+            )
+            connection.ping(b"are you?")
+            connection.send_headers(1, [(":status", "200"), ("content-type", "application/grpc")])
+            connection.send_data(1, bytes(5))
+            connection.send_headers(1, [("grpc-status", "0")], end_stream=True)
+            self.request.sendall(connection.data_to_send())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), AnswersOnce) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        result = programs.run(
+            """
+            otel_gpu.configure()
+            for number in range(10):
+                otel_gpu.span(f"<work {number}>")(os.getpid)()
+                assert otel_gpu.flush(60)
+            """,
+            OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{server.server_address[1]}",
+            OTEL_EXPORTER_OTLP_PROTOCOL="grpc",
+            OTEL_GPU_TRACE_DIR=None,
+        )
+        server.shutdown()
+    assert [b"".join(requests).count(b"<work %d>" % number) for number in range(10)] == [1] * 10
+    assert result.err == ""
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_compressed_answer_tells_of_rejected_spans(programs, receiver, compression):
+    receiver.rejects, receiver.message = bool, "over quota " * 50
+    settings = receiver.settings("grpc") | {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.grpc(compression=compression)
+    }
+    assert "1 span lost: the endpoint rejected them" in programs.run(WORK, **settings).err

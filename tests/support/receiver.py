@@ -83,7 +83,7 @@ class Receiver:
         self._stops += [server.shutdown, server.server_close]
         return f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
 
-    def grpc(self, tls=None, options=()):
+    def grpc(self, tls=None, **options):
         import grpc
         from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
@@ -104,7 +104,7 @@ class Receiver:
                     context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, status.message)
                 return receiver._take(request)
 
-        server = grpc.server(ThreadPoolExecutor(8), options=options)
+        server = grpc.server(ThreadPoolExecutor(8), **options)
         service.add_TraceServiceServicer_to_server(Servicer(), server)
         if tls:
             certificate, key = (path.read_bytes() for path in tls)
