@@ -56,7 +56,7 @@ class Grpc(Http):
         super().__init__(to)
         service = "trace.v1.TraceService" if to.signal == "traces" else "metrics.v1.MetricsService"
         self._target = f"/opentelemetry.proto.collector.{service}/Export"
-        self._authority = self._headers.pop("host", None) or self._url.netloc.rpartition("@")[2]
+        self._authority = self._headers.pop("host", "") or self._url.netloc.rpartition("@")[2]
         self._channel: Any = None
         if self._url.scheme == "http":
             self._credentials = None
