@@ -45,7 +45,8 @@ class DeviceUsage(Usage):
             if not keep_idle_memory and not segment.has_allocated():
                 segment.memory = None
             self.device = segment.device or self.device
-            if self.ended:  # the span was cut short from another thread
+            # Another thread has cut the span short. If that has closed this segment too, the span waits for it.
+            if self.ended and not segment.submitted:
                 segment.owner = None
             resolver.submit(segment)
             self.segment = None

@@ -32,3 +32,21 @@ def test_the_same_on_a_device_whose_figures_stay_right(programs, native):
     alone = one(stress(programs, 3, 300, "cuda", OTEL_GPU_NATIVE=native), "alone")["attributes"]
     assert alone["gpu.memory.peak_bytes"] - alone["gpu.memory.start_bytes"] == 1 << 20
     assert "gpu.overlapped" not in alone
+
+
+@pytest.mark.gpu
+def test_a_span_arrives_though_two_threads_close_it_at_once(programs):
+    result = programs.run("""
+        from otel_gpu._core import active
+        otel_gpu.configure()
+        gpu.start()
+        with otel_gpu.span("work"):
+            usage = active.current().gpu
+            segment = usage.segment  # as the slower thread has read it
+            gpu.work(1000)
+        while not usage.waiting:
+            time.sleep(0.01)
+        usage.segment = segment
+        usage.close_segment()
+    """)
+    assert "gpu.elapsed_ms" in one(result.spans, "work")["attributes"]
