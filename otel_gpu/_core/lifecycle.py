@@ -50,6 +50,7 @@ class Core(components.Component):
         _spent_at_exit = 0.0
         finalizers.collection.clear()
         threads.running.clear()
+        threads.after_the_programs_last(_end)
         tracers.rebind()
         for module in (active, discovery, ids, losses, resolver, sampling, watchdog):
             module.after_fork()
@@ -92,12 +93,17 @@ class _AfterAllHooks:
     is_due = False
 
     def __del__(self) -> None:
-        if self.is_due and components.started:
-            _finish_at_exit()
-            # A thread that outlives us must not leave CUDA work for an interpreter that is gone.
-            state.exiting, state.threshold = True, 0
-            with exit_allowance() as timeout:
-                _close(monotonic() + timeout)
+        if self.is_due:
+            _end()
+
+
+def _end() -> None:
+    if components.started:
+        _finish_at_exit()
+        # A thread that outlives us must not leave CUDA work for an interpreter that is gone.
+        state.exiting, state.threshold = True, 0
+        with exit_allowance() as timeout:
+            _close(monotonic() + timeout)
 
 
 def _at_exit(last: _AfterAllHooks) -> None:

@@ -16,6 +16,7 @@ from otel_gpu._export.records import AnySpan
 from otel_gpu._export.retention import Retention, new_file_name
 from otel_gpu._export.senders import Batch, Reply, Sender
 from otel_gpu._model import values
+from otel_gpu._util import unmocked
 
 MAX_FILE_BYTES = 100_000_000
 _FILES_PER_LIMIT = 10  # so that deleting one file takes only a little of a limited folder
@@ -59,7 +60,8 @@ class FileSender(Sender):
     def _write(self, line: bytes) -> None:
         # Opened each time, so that the file can be moved away or deleted while the program runs.
         self._path.parent.mkdir(self._mode, parents=True, exist_ok=True)
-        with open(self._path, "ab+", opener=functools.partial(os.open, mode=self._mode & 0o666)) as file:
+        opener = functools.partial(unmocked.open_descriptor, mode=self._mode & 0o666)
+        with unmocked.open_file(self._path, "ab+", opener=opener) as file:
             if size := file.tell():
                 file.seek(-1, os.SEEK_END)
             start = b"" if file.read(1) in (b"", b"\n") else b"\n"  # a full disk cut the last line short

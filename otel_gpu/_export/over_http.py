@@ -16,7 +16,6 @@ import http.client
 import inspect
 import ipaddress
 import os
-import socket
 import ssl
 import urllib.request
 import zlib
@@ -34,6 +33,7 @@ from otel_gpu._config import standard
 from otel_gpu._export.otlp import NO_LIMIT, Destination
 from otel_gpu._export.senders import Reply
 from otel_gpu._util.clock import time_ns
+from otel_gpu._util.unmocked import create_connection
 from otel_gpu._version import __version__
 
 _RETRYABLE = (429, 502, 503, 504)  # as the OTLP specification lists them
@@ -54,7 +54,6 @@ def _as_it_is_now(kind: Any) -> Any:
 
 
 _Plain, _Secure = _as_it_is_now(http.client.HTTPConnection), _as_it_is_now(http.client.HTTPSConnection)
-create_connection = socket.create_connection
 
 
 @dataclass(frozen=True)

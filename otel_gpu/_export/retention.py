@@ -9,6 +9,7 @@ import socket
 import uuid
 from pathlib import Path
 
+from otel_gpu._util import unmocked
 from otel_gpu._util.clock import monotonic
 from otel_gpu._util.log import warn_once
 
@@ -62,5 +63,5 @@ class Retention:
 
 
 def _begins_as_ours(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(len(_FIRST_BYTES)) == _FIRST_BYTES
+    with unmocked.open_file(path, "rb") as file:
+        return bool(file.read(len(_FIRST_BYTES)) == _FIRST_BYTES)

@@ -6,8 +6,9 @@ from urllib.parse import urlsplit
 
 from otel_gpu._export import protobuf
 from otel_gpu._export.otlp import Destination
-from otel_gpu._export.over_http import Http, create_connection
+from otel_gpu._export.over_http import Http
 from otel_gpu._export.senders import Batch, Reply, Sender
+from otel_gpu._util.unmocked import create_connection
 
 
 def connect(to: Destination) -> Http:

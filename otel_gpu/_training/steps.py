@@ -6,6 +6,7 @@ import functools
 import hashlib
 import operator
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, SupportsIndex
@@ -43,7 +44,8 @@ class Counter:
         self.expected: int | None = None
         #: How often the numbers have gone back. It tells a step from an earlier one with the same number.
         self.lap = 0
-        self.thread = threading.current_thread()
+        #: Weakly, since a subclass of Thread may hold its model.
+        self.thread = weakref.ref(threading.current_thread())
         #: The id of the model that it trains, or 0.
         self.subject = 0
         self.latest: Step | None = None
@@ -51,7 +53,8 @@ class Counter:
     def may_move_here(self, subject: int) -> bool:
         """Whether the loop goes on, on this thread, as it does in a pool."""
         is_running = self.latest is not None and not (self.latest.end_ns or self.latest.paused_ns)
-        return not self.thread.is_alive() or (subject == self.subject and not is_running)
+        thread = self.thread()
+        return thread is None or not thread.is_alive() or (subject == self.subject and not is_running)
 
 
 class Number(NamedTuple):
@@ -75,7 +78,7 @@ def take_number(name: str, number: int | None, subject: int = 0) -> Number:
     here = threading.current_thread()
     with _lock:
         counters = _counters.setdefault(name, [])
-        usable = [each for each in counters if each.thread is here]
+        usable = [each for each in counters if each.thread() is here]
         if not (usable := usable or [each for each in counters if each.may_move_here(subject)]):
             counters += (usable := [Counter(len(counters))])
         counter = usable[0]
@@ -83,7 +86,7 @@ def take_number(name: str, number: int | None, subject: int = 0) -> Number:
             number = counter.expected or 0
         elif counter.expected is not None and number < counter.expected:
             counter.lap += 1
-        counter.expected, counter.thread, counter.subject = number + 1, here, subject
+        counter.expected, counter.thread, counter.subject = number + 1, weakref.ref(here), subject
         return Number(number, counter.lap, counter)
 
 

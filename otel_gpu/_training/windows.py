@@ -16,6 +16,7 @@ from otel_gpu._core import components, ranks
 from otel_gpu._model import names
 from otel_gpu._model.finished import FinishedSpan
 from otel_gpu._training.board import Board, is_available
+from otel_gpu._util import unmocked
 from otel_gpu._util.background import BackgroundTask, Flush
 from otel_gpu._util.log import announce, warn_once
 from otel_gpu._util.text import plain
@@ -123,7 +124,7 @@ class _Log:
         if (path := settings.TRAINING_LOG_FILE.read()) is not None:
             try:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
-                with open(path, "a", encoding="utf-8") as file:
+                with unmocked.open_file(path, "a", encoding="utf-8") as file:
                     file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {line}\n")
             except OSError as error:
                 warn_once(path, "%s can't be written: %s", settings.TRAINING_LOG_FILE.name, str(error))

@@ -41,8 +41,39 @@ class _Patch(NamedTuple):
     target: weakref.ref[_Target]
 
 
+class _Unbound(staticmethod):  # type: ignore[type-arg]
+    """Takes a built-in function's place. Like that, it does not become a method in a class's body."""
+
+    def __reduce__(self) -> str:
+        return self.__func__.__qualname__
+
+
+class _StandIn(type):
+    """The type of what takes a class's place, so that this still serves in `isinstance` and in annotations."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, unwrapped(cls))
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, unwrapped(cls))
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(unwrapped(cls), name)
+
+
+def _of_the_same_kind(found: object, forwarder: Function) -> object:
+    """For a module's attribute."""
+    if isinstance(found, type):
+        kind = type(_StandIn.__name__, (_StandIn,), {"__call__": staticmethod(forwarder)})
+        return kind(
+            forwarder.__qualname__, (), {"__module__": forwarder.__module__, "__doc__": found.__doc__}
+        )
+    return _Unbound(forwarder) if inspect.isbuiltin(found) else forwarder
+
+
 def _target_of(function: object) -> _Target | None:
-    function = function.__func__ if isinstance(function, classmethod) else function
+    function = type(function).__call__ if isinstance(function, _StandIn) else function
+    function = function.__func__ if isinstance(function, classmethod | _Unbound) else function
     if type(function) is FunctionType and function.__code__.co_freevars == ("_otel_gpu",):
         found = function.__closure__[0].cell_contents  # type: ignore[index]
         return found if isinstance(found, _Target) else None
@@ -116,7 +147,10 @@ class Patches:
             forwarder = self._forwarder(owner, name, found, target, exact=not inherited)
             self._wrapped = {key: each for key, each in self._wrapped.items() if each.owner() is not None}
             self._wrapped[id(owner), name] = _Patch(weakref.ref(owner), weakref.ref(target))
-            setattr(owner, name, classmethod(forwarder) if on_class else forwarder)
+            if isinstance(owner, ModuleType):
+                setattr(owner, name, _of_the_same_kind(found, forwarder))
+            else:
+                setattr(owner, name, classmethod(forwarder) if on_class else forwarder)
             return forwarder
 
     @staticmethod

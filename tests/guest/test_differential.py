@@ -78,6 +78,21 @@ def test_a_lazy_import_stays_lazy_and_is_traced_once_it_runs(programs):
     assert [span["name"] for span in result.spans] == ["work", "forward Linear"]
 
 
+@pytest.mark.parametrize("name", ["builtins.open", "os.open", "socket.socket", "socket.getaddrinfo"])
+def test_a_mock_of_files_or_sockets_gets_no_call_and_loses_no_span(programs, receiver, name):
+    code = f"""
+        from unittest import mock
+        otel_gpu.configure()
+        with mock.patch("{name}") as mocked:
+            otel_gpu.span("work")(dir)()
+            print(json.dumps([otel_gpu.flush(60), mocked.called]))
+    """
+    result = programs.run(
+        code, **receiver.settings("http/protobuf") | {"OTEL_GPU_TRACE_DIR": programs.folder}
+    )
+    assert (result.value, receiver.names, len(result.spans)) == ([True, False], ["work"], 1)
+
+
 def test_a_mock_of_the_network_sees_no_request_of_ours(programs, receiver):
     code = """
         from unittest import mock

@@ -18,6 +18,7 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import typing
@@ -107,6 +108,57 @@ FUNCTIONS = [
         type(images.vae).decode,
     ),
 ]
+
+
+@use
+def classes_and_built_ins_keep_their_kind():
+    class Shell:
+        quit = sys.exit
+
+    try:
+        Shell().quit(4)
+    except SystemExit as error:
+        status = error.code
+    opener = safetensors.torch.safe_open
+    with tempfile.NamedTemporaryFile() as file:
+        safetensors.torch.save_file({"a": torch.ones(1)}, file.name)
+        handle = opener(file.name, "pt")
+    return (
+        *(status, pickle.loads(pickle.dumps(sys.exit)) is sys.exit, sys.exit.__name__),
+        *(
+            isinstance(handle, opener),
+            isinstance(handle, opener | None),
+            isinstance(1, opener),
+            opener.keys(handle),
+        ),
+    )
+
+
+@use
+def a_thread_that_has_trained_is_freed_with_its_model():
+    class Trial(threading.Thread):
+        def run(self):
+            self.model, optimizer = linear()
+            self.model(torch.ones(2)).sum().backward()
+            optimizer.step()
+
+    (trial := Trial()).start()
+    trial.join()
+    model = weakref.ref(trial.model)
+    del trial
+    gc.collect()
+    assert model() is None
+
+
+@use
+def a_module_with_no_hash():
+    class Scaled(torch.nn.Module):
+        __hash__ = None
+
+        def forward(self, x):
+            return 2 * x
+
+    return Scaled()(torch.ones(1)).tolist()
 
 
 @use

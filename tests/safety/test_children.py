@@ -159,6 +159,31 @@ def test_forks_in_the_middle_of_tracing_and_export_neither_hang_nor_lose_spans(p
     assert len({span.span_id for span in receiver.spans}) == len(receiver.spans)
 
 
+@pytest.mark.parametrize(
+    "ending", ["return", "sys.exit(0)", "return threading.Timer(0.5, work('late')).start()"]
+)
+def test_a_child_that_a_thread_has_forked_ends_with_its_last_thread_and_delivers(programs, ending):
+    result = programs.run(
+        f"""
+        import threading
+        otel_gpu.configure()
+        work = lambda name: otel_gpu.span(name)(os.getpid)
+
+        def fork():
+            if (pid := os.fork()) == 0:
+                work("child")()
+                {ending}
+            print(os.waitpid(pid, 0)[1])
+
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+        """,
+        PYTHONWARNINGS="ignore:This process",
+    )
+    assert (result.value, result.err) == (0, "")
+    assert [span["name"] for span in result.spans] == ["child", "late"][: 1 + ("late" in ending)]
+
+
 def test_a_child_that_leaves_an_inherited_block_does_not_export_it(programs):
     result = programs.run(
         """

@@ -6,6 +6,7 @@ modules with hooks or treat them differently, and a KeyboardInterrupt skips the 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -103,8 +104,8 @@ def unwrapped(module: Module) -> Module:
 
 def parameters(module: Module) -> Iterator[object]:
     """With no call of a subclass's own method."""
-    found: Iterator[object] = sys.modules["torch"].nn.Module.parameters(module)
-    return found
+    with contextlib.suppress(TypeError):  # torch can't list those of a module that has no hash
+        yield from sys.modules["torch"].nn.Module.parameters(module)
 
 
 def describe(value: object, depth: int = 0) -> str:
@@ -194,7 +195,7 @@ def _in_loader_worker() -> bool:
 def _is_model(module: Module) -> bool:
     """A thread that reads ahead may call modules too, to augment its batches, but those have no parameters."""
     if not thread.role.runs_models and (
-        threading.current_thread() is threading.main_thread() or next(module.parameters(), None) is not None
+        threading.current_thread() is threading.main_thread() or next(parameters(module), None) is not None
     ):
         fetches.note_loop()
     return thread.role.runs_models
