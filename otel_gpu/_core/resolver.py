@@ -26,6 +26,7 @@ _BEHIND = 2048
 _A_TURNS_WORTH = 128
 
 _POLL = 0.1  # each turn must win the GIL and warm the caches, so few long ones cost least
+_HELD = 0.25  # seconds in one reading of events
 _LINGER = 1.0  # polling this long after the last span spares callers the cost of a wake-up
 
 
@@ -48,6 +49,7 @@ class _Resolver:
         self.shed = 0  # and not yet counted as lost
         self.parked = False
         self.asleep = False
+        self.in_driver_since = math.inf
         self.streams: dict[StreamState, deque[PendingEvent]] = defaultdict(deque)
         self._drains: list[_Drain] = []
         self._busy_at = 0.0
@@ -124,7 +126,11 @@ class _Resolver:
         for stream, waiting in list(self.streams.items()):
             more = True
             while waiting and more:
-                done, more = take_done(stream.device, waiting, timeout_ns, self._is_behind())
+                try:
+                    self.in_driver_since = monotonic()
+                    done, more = take_done(stream.device, waiting, timeout_ns, self._is_behind())
+                finally:
+                    self.in_driver_since = math.inf
                 for pending in done:
                     self._settle(pending, pace)
             if waiting:
@@ -239,6 +245,11 @@ def unsettled() -> list[PendingEvent]:
     newer = [item for item in resolver.inbox.copy() if isinstance(item, PendingEvent)]
     older = [each for waiting in list(resolver.streams.values()) for each in waiting.copy()]
     return list(dict.fromkeys(older + newer))
+
+
+def is_held_by_the_driver() -> bool:
+    """It takes no new events then."""
+    return monotonic() - _resolver.in_driver_since > _HELD
 
 
 def waiting_spans() -> int:

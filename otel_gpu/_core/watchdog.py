@@ -185,7 +185,9 @@ def _streams_behind(watches: list[Watch]) -> dict[Watch, bool | None]:
 def _side(watch: Watch, behind: dict[Watch, bool | None]) -> str | None:
     """Empty if it can't be told, and None if the span is not stuck."""
     if watch.span.end_ns or watch.paused:
-        return "gpu" if watch.span.gpu.waiting else None
+        gpu = watch.span.gpu
+        is_untaken = watch.span.end_ns and gpu.device is not None and resolver.is_held_by_the_driver()
+        return "gpu" if gpu.waiting or is_untaken else None
     return {True: "gpu", False: "host", None: ""}[behind.get(watch, False)]
 
 
