@@ -156,7 +156,8 @@ class Http:
         if url.scheme == "http":
             connection = _Plain(*peer, timeout)
         else:
-            self._tls = self._tls or self._read_certificates()
+            if type(self._tls) is not ssl.SSLContext:  # also once gevent has replaced that class
+                self._tls = self._read_certificates()
             connection = _Secure(*peer, timeout=timeout, context=self._tls)
         if proxy is not None and self._tunnels:
             connection.set_tunnel(*address, _basic("proxy-authorization", proxy))

@@ -53,3 +53,23 @@ def test_a_forked_child_does_not_send_its_parents_spans_again(programs):
     script = programs.write(f"{PATCH}\n{START}\n{code}", prelude=False)
     result = programs.finish(programs.launch(script, PYTHONWARNINGS="ignore:This process"))
     assert ([span["name"] for span in result.spans], result.err) == (["parent", "child"], "")
+
+
+@pytest.mark.parametrize("patches_first", [True, False])
+def test_spans_arrive_over_tls_on_a_new_connection(programs, receiver, protocol, certificate, patches_first):
+    start = [
+        "from gevent import monkey; monkey.patch_all()",
+        "import otel_gpu; otel_gpu.configure(); otel_gpu.flush(60)",
+    ]
+    (script := programs.home / "served.py").write_text(
+        "\n".join(start if patches_first else start[::-1])
+        + "\nimport time\nfor _ in 1, 2: otel_gpu.span('work')(dir)(); assert otel_gpu.flush(60); time.sleep(2.5)"
+    )
+    files = {
+        "CERTIFICATE": certificate[0],
+        "CLIENT_CERTIFICATE": certificate[0],
+        "CLIENT_KEY": certificate[1],
+    }
+    settings = {f"OTEL_EXPORTER_OTLP_{name}": path for name, path in files.items()}
+    programs.finish(programs.launch(script, **receiver.settings(protocol, certificate), **settings))
+    assert receiver.names == ["work"] * 2
