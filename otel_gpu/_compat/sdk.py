@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import os
+import threading
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from opentelemetry import context, metrics, trace
 
 from otel_gpu._compat import falls_back
+from otel_gpu._model import names
 
 
 def quickest_span_context() -> Callable[[tuple[Any, ...]], trace.SpanContext]:
@@ -95,3 +100,19 @@ def move_instruments(provider: Any, fresh: Any, readers: Sequence[object]) -> ob
 @falls_back(None, "Prometheus may be served a forked child's metrics twice")
 def unregister_collector(registry: Any, reader: Any) -> None:
     registry.unregister(reader._collector)
+
+
+class QuietAtFork:
+    """A base for our providers, before the SDK's.
+
+    That one's hook starts threads in every forked child, and prints a traceback once the main thread has ended.
+    """
+
+    @falls_back(None, "a forked child's provider keeps its parent's resource")
+    def _handle_fork(self: Any) -> None:
+        for name in ("_tracers_lock", "_lock", "_meter_lock", "_all_metric_readers_lock"):
+            for owner in (self, *type(self).__mro__):
+                if name in vars(owner):
+                    setattr(owner, name, threading.Lock())
+        resource = importlib.import_module("opentelemetry.sdk.resources").Resource
+        self._update_resource(resource({names.PID: os.getpid(), names.SERVICE_INSTANCE: str(uuid.uuid4())}))

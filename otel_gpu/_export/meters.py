@@ -81,6 +81,9 @@ class _OtlpExporter(MetricExporter):
         self._connection.close()
 
 
+class _Provider(sdk.QuietAtFork, MeterProvider): ...
+
+
 class Meters:
     def __init__(self) -> None:
         self.task: BackgroundTask | None = None
@@ -110,7 +113,7 @@ class Meters:
             View(kind, exemplar_reservoir_factory=lambda _: latest)
             for kind in (kinds.Counter, kinds.UpDownCounter)
         ]
-        return MeterProvider(readers, resource.of_this_process(), shutdown_on_exit=False, views=views)
+        return _Provider(readers, resource.of_this_process(), shutdown_on_exit=False, views=views)
 
     def reopen(self, *, in_child: bool) -> None:
         """Starts from zero with new exporters. The instruments that exist stay, the application's too."""

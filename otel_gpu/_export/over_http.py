@@ -33,7 +33,7 @@ from otel_gpu._config import standard
 from otel_gpu._export.otlp import NO_LIMIT, Destination
 from otel_gpu._export.senders import Reply
 from otel_gpu._util.clock import time_ns
-from otel_gpu._util.unmocked import create_connection
+from otel_gpu._util.descriptors import create_connection
 from otel_gpu._version import __version__
 
 _RETRYABLE = (429, 502, 503, 504)  # as the OTLP specification lists them

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import sampling
 from opentelemetry.sdk.trace.sampling import DEFAULT_ON, Decision
 from opentelemetry.trace import INVALID_SPAN, NonRecordingSpan, SpanContext, SpanKind, TraceFlags, TraceState
 
-from otel_gpu._compat.sdk import quickest_span_context
+from otel_gpu._compat.sdk import QuietAtFork, quickest_span_context
 from otel_gpu._config import standard, state
 from otel_gpu._core import ids, lifecycle, tracers
 from otel_gpu._core.context import SPAN
@@ -61,7 +61,7 @@ class _Processors(sdk.SynchronousMultiSpanProcessor):
         super().shutdown()
 
 
-class Provider(sdk.TracerProvider, tracers.OwnProvider):
+class Provider(QuietAtFork, sdk.TracerProvider, tracers.OwnProvider):
     def __init__(self, pipeline: Pipeline) -> None:
         generator: Any = ids.IdGenerator()
         self._processors, self._limits = _Processors(pipeline), sdk.SpanLimits()

@@ -102,3 +102,52 @@ def test_a_mock_of_the_network_sees_no_request_of_ours(programs, receiver):
             print(json.dumps([otel_gpu.flush(60), one.called, other.called]))
     """
     assert programs.run(code, **receiver.settings("http/protobuf")).value == [True, False, False]
+
+
+def test_a_daemon_gets_its_standard_descriptors_back(programs, receiver, protocol):
+    code = """
+        def daemon():
+            os.closerange(0, 3)
+            otel_gpu.span("work")(dir)()
+            otel_gpu.flush(60)
+            return [os.open(os.devnull, os.O_RDWR) for _ in range(3)] != [0, 1, 2]
+        if (pid := os.fork()) == 0:
+            os._exit(daemon())
+        print(os.waitpid(pid, 0)[1])
+    """
+    settings = receiver.settings(protocol) | {"OTEL_GPU_TRACE_DIR": programs.folder}
+    result = programs.finish(programs.launch("-m", "otel_gpu", "run", programs.write(code), **settings))
+    assert (result.value, receiver.names) == (0, ["work"])
+
+
+def test_a_fork_at_exit_prints_nothing_and_a_forks_provider_has_its_pid(programs, receiver):
+    code = """
+        import atexit
+        from opentelemetry import metrics, trace
+        otel_gpu.configure()
+
+        @atexit.register
+        def fork():
+            if (pid := os.fork()) == 0:
+                os._exit(trace.get_tracer_provider().resource.attributes["process.pid"] != os.getpid())
+            print(os.waitpid(pid, 0)[1])
+    """
+    result = programs.run(code, **receiver.settings("http/protobuf"), OTEL_METRICS_EXPORTER="otlp")
+    assert (result.value, result.err) == (0, "")
+
+
+def test_a_child_in_another_directory_writes_to_its_parents_relative_folder(programs):
+    code = f"""
+        import multiprocessing
+        if __name__ == "__main__":
+            os.chdir({str(programs.folder.parent)!r})
+            otel_gpu.configure()
+            os.mkdir("elsewhere")
+            os.chdir("elsewhere")
+            (child := multiprocessing.get_context("spawn").Process(target=otel_gpu.span("child")(os.getpid))).start()
+            child.join()
+            otel_gpu.shutdown()
+            print(json.dumps(os.environ["OTEL_GPU_TRACE_DIR"]))
+    """
+    result = programs.run(code, OTEL_GPU_TRACE_DIR=programs.folder.name)
+    assert (result.value, [span["name"] for span in result.spans]) == (programs.folder.name, ["child"])

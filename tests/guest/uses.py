@@ -151,6 +151,18 @@ def a_thread_that_has_trained_is_freed_with_its_model():
 
 
 @use
+def a_scaler_is_freed():
+    model, optimizer = linear()
+    scaler = torch.GradScaler("cpu")
+    scaler.scale(model(torch.ones(2)).sum()).backward()
+    scaler.step(optimizer)
+    held = weakref.ref(scaler)
+    del scaler
+    gc.collect()
+    assert held() is None
+
+
+@use
 def a_module_with_no_hash():
     class Scaled(torch.nn.Module):
         __hash__ = None

@@ -219,7 +219,7 @@ def make_span(name: str, model: object = None, attributes: Mapping[str, Any] | N
 
 def device_of(model: Any) -> int | None:
     is_module = isinstance(model, sys.modules["torch"].nn.Module)
-    return common.device_of(modules.parameters(model)) if is_module else None
+    return common.device_of(modules.first_parameter(model)) if is_module else None
 
 
 def forward_attributes(model: object, args: Args, kwargs: Kwargs) -> dict[str, Any]:

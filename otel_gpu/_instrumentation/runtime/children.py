@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from otel_gpu._compat import stdlib
+from otel_gpu._config import settings
 from otel_gpu._core import components, lifecycle
 from otel_gpu._export.setup import export
 from otel_gpu._instrumentation.base import (
@@ -57,7 +58,9 @@ def forget_inheritance() -> None:
 
 class Children(Instrumentation):
     name = "children"
-    summary = "adds the service's name to what multiprocessing hands to its children"
+    summary = (
+        "adds the service's name to what multiprocessing hands on, and makes OTEL_GPU_TRACE_DIR absolute"
+    )
     entries = (CONFIGURE,)
 
     def install(self, patches: Patches) -> None:
@@ -66,6 +69,10 @@ class Children(Instrumentation):
                 inherited[_KEY] = _Inheritance()
 
         when_imported(patches, "multiprocessing", leave)
+        name, folder = settings.TRACE_DIR.name, settings.TRACE_DIR.read()
+        if folder is not None and not os.path.isabs(given := os.environ.get(name, folder)):
+            os.environ[name] = folder  # a child may start in another directory
+            patches.on_undo(lambda: os.environ.get(name) == folder and os.environ.update({name: given}))
 
     def uninstall(self) -> None:
         forget_inheritance()

@@ -17,13 +17,14 @@ from pathlib import Path
 from opentelemetry.trace import SpanContext
 
 from otel_gpu._model import fault_files, names
+from otel_gpu._util import descriptors, unmocked
 
 
 class _Descriptor:
     """`faulthandler` alone holds it, so it goes when the program disables that or gives it another file."""
 
     def __init__(self, path: Path) -> None:
-        self._number = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._number = descriptors.moved_up(unmocked.open_descriptor(path, os.O_WRONLY | os.O_APPEND))
         self._close = functools.partial(os.close, self._number)
 
     def __del__(self) -> None:

@@ -26,7 +26,7 @@ from otel_gpu._core import active, components, lifecycle
 from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation
 from otel_gpu._instrumentation.runtime.children import is_child
 from otel_gpu._training import launch
-from otel_gpu._util import threads
+from otel_gpu._util import descriptors, threads
 from otel_gpu._util.background import Flush, Loop, call_within
 from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.patching import Function, Patches
@@ -117,7 +117,7 @@ class _Witness:
     """Stands before the handler and puts it back after each signal, with no Python. It writes a stack to a file."""
 
     def __init__(self) -> None:
-        self._file = os.fdopen(os.memfd_create("otel_gpu.sigterm"), "wb")
+        self._file = os.fdopen(descriptors.moved_up(os.memfd_create("otel_gpu.sigterm")), "wb")
         _block_during_forks()
         faulthandler.register(signal.SIGTERM, self._file, all_threads=False, chain=True)
         self.handler = _swap_action().handler

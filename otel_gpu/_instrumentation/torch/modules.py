@@ -6,7 +6,6 @@ modules with hooks or treat them differently, and a KeyboardInterrupt skips the 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import sys
@@ -27,6 +26,7 @@ from otel_gpu._instrumentation.torch import common, evaluations, fetches, scalar
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
 from otel_gpu._model import names, values
+from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
@@ -102,10 +102,13 @@ def unwrapped(module: Module) -> Module:
             return module
 
 
-def parameters(module: Module) -> Iterator[object]:
-    """With no call of a subclass's own method."""
-    with contextlib.suppress(TypeError):  # torch can't list those of a module that has no hash
-        yield from sys.modules["torch"].nn.Module.parameters(module)
+def first_parameter(module: Module) -> list[object]:
+    """It or nothing, with no call of a subclass's own method."""
+    try:
+        return list(itertools.islice(sys.modules["torch"].nn.Module.parameters(module), 1))
+    except TypeError:  # torch can't list those of a module that has no hash
+        reraise_interrupt()
+        return []
 
 
 def describe(value: object, depth: int = 0) -> str:
@@ -153,7 +156,7 @@ def _open(opened: list[_ModuleSpan], module: Module, outer: str | None, args: Ar
         # A dataset's transforms are modules too.
         is_call = outer is None and not (thread.fetching or is_inside(thread.takeover) or _in_loader_worker())
         is_traced = choice is not None or (is_call and RUN in requested)
-        device = common.device_of(parameters(module), args, kwargs.values()) if is_traced else None
+        device = common.device_of(first_parameter(module), args, kwargs.values()) if is_traced else None
         if is_call and not in_backward and _is_model(module):
             parent, thread.model = (
                 finder.before_forward(module, unwrapped(module), args, device) if is_traced else None,
@@ -195,7 +198,7 @@ def _in_loader_worker() -> bool:
 def _is_model(module: Module) -> bool:
     """A thread that reads ahead may call modules too, to augment its batches, but those have no parameters."""
     if not thread.role.runs_models and (
-        threading.current_thread() is threading.main_thread() or next(parameters(module), None) is not None
+        threading.current_thread() is threading.main_thread() or first_parameter(module)
     ):
         fetches.note_loop()
     return thread.role.runs_models

@@ -52,7 +52,7 @@ class _Thread(threading.local):
         #: Those that no backward pass has reached yet.
         self.calls: list[_Call] = []
         #: The last losses that a `GradScaler` has scaled, by the number of their autograd node.
-        self.scalers: dict[int, object] = {}
+        self.scalers: dict[int, weakref.ref[object]] = {}
         #: By the optimizer's id.
         self.loss_names: dict[int, _LossName] = {}
 
@@ -91,7 +91,9 @@ def note_scaling(scaler: object, scaled: object) -> None:
     for each in scaled if isinstance(scaled, list | tuple) else [scaled]:
         if (node := getattr(each, "grad_fn", None)) is not None:
             _thread.scalers = dict(
-                [*_thread.scalers.items(), (torch_names.node_number(node), scaler)][-_MAX_SCALED:]
+                [*_thread.scalers.items(), (torch_names.node_number(node), weakref.ref(scaler))][
+                    -_MAX_SCALED:
+                ]
             )
 
 
@@ -99,8 +101,8 @@ def _factor(root: Tensor) -> object:
     """That of the scaler whose output the root was made from, a few operations ago."""
     nodes: list[Any] = [root.grad_fn] if _thread.scalers and root.grad_fn is not None else []
     for node in itertools.islice(nodes, _MAX_SCALED):
-        if (scaler := _thread.scalers.get(torch_names.node_number(node))) is not None:
-            return torch_names.loss_scale(scaler)
+        if (held := _thread.scalers.get(torch_names.node_number(node))) is not None:
+            return None if (scaler := held()) is None else torch_names.loss_scale(scaler)
         nodes += (each for each, _ in node.next_functions if each is not None)
     return 1
 
