@@ -42,6 +42,7 @@ _FRAME_HEAD = 9
 _GOAWAY = 7
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 _MAX_ANSWER_BYTES = 4 << 20
+_OWN_POOL = [("grpc.use_local_subchannel_pool", 1)]  # or a forked child may get its parent's connection
 
 # They log each header at DEBUG, credentials included. What they log for the program stays.
 for _logger in ("hpack.hpack", "hpack.table"):
@@ -94,10 +95,7 @@ class Grpc(Http):
 
     def _request_with_credentials(self, body: bytes, timeout: float) -> Answer:
         if self._channel is None:  # on our thread, so that its threads block signals too
-            own_pool = [
-                ("grpc.use_local_subchannel_pool", 1)
-            ]  # or a forked child may get its parent's connection
-            self._channel = self._grpc.secure_channel(self._authority, self._credentials, own_pool)
+            self._channel = self._grpc.secure_channel(self._authority, self._credentials, _OWN_POOL)
         call = self._channel.unary_unary(self._target)
         try:
             content = call(body, timeout=timeout, metadata=tuple(self._headers.items()))
@@ -161,9 +159,8 @@ class _Streams:
                     content = (content + event.data)[:_MAX_ANSWER_BYTES]
                     h2.acknowledge_received_data(event.flow_controlled_length, stream)
                 elif isinstance(event, events.StreamReset):
-                    raise ConnectionResetError(
-                        f"the endpoint reset the request ({getattr(event.error_code, 'name', event.error_code)})"
-                    )
+                    code = getattr(event.error_code, "name", event.error_code)
+                    raise ConnectionResetError(f"the endpoint reset the request ({code})")
                 elif isinstance(event, events.StreamEnded):
                     self.is_spent |= bool(rest)  # it answered early, and the stream stays open
                     self._send()
