@@ -46,13 +46,13 @@ def trouble_sending(span: ReadableSpan, to: otlp.Destination) -> str | None:
     if reply.pause is not None:
         return f"The endpoint is busy ({reply.message}), and asks senders to wait {max(reply.pause, 0):g} s."
     url = urlsplit(to.url)
-    if proxy := _proxy_variable(url, to.is_grpc):
+    if proxy := _proxy_variable(url, to.proxy_schemes):
         return f"{proxy} sends the request through a proxy. Add {url.hostname} to no_proxy, or unset {proxy}."
     return _mismatch(url, to.port, to.is_grpc) or _refusal(reply.message)
 
 
-def _proxy_variable(url: SplitResult, is_grpc: bool) -> str | None:
-    names = ["grpc_proxy", "https_proxy", "http_proxy"] if is_grpc else [f"{url.scheme}_proxy", "all_proxy"]
+def _proxy_variable(url: SplitResult, schemes: tuple[str, ...]) -> str | None:
+    names = [f"{scheme}_proxy" for scheme in schemes]
     names += [name.upper() for name in names]
     if urllib.request.proxy_bypass(url.netloc.rpartition("@")[2]):
         return None

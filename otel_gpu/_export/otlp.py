@@ -27,6 +27,11 @@ class Destination:
         url = urlsplit(self.url)
         return url.port or (443 if url.scheme == "https" or self.is_grpc else 80)
 
+    @property
+    def proxy_schemes(self) -> tuple[str, ...]:
+        """Whose `*_proxy` variables apply, the one that wins first."""
+        return ("grpc", "https", "http") if self.is_grpc else (urlsplit(self.url).scheme, "all")
+
     def setting(self, option: str) -> Any:
         return standard.otlp(self.signal, option).read()
 

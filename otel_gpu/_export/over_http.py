@@ -84,7 +84,7 @@ class Http:
         roots = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH" if to.is_grpc else "REQUESTS_CA_BUNDLE"
         self._roots = (os.environ.get(roots) or certifi.where()) if url.scheme == "https" else None
         self._target = url._replace(scheme="", netloc="").geturl() or "/"
-        self._proxy = _proxy_for(url, ("grpc", "https", "http") if to.is_grpc else (url.scheme, "all"))
+        self._proxy = _proxy_for(url, to.proxy_schemes)
         self._tunnels = self._proxy is not None and (to.is_grpc or url.scheme == "https")
         if self._proxy is not None and not self._tunnels:
             self._target = f"http://{url.netloc.rpartition('@')[2]}{self._target}"

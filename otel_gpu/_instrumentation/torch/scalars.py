@@ -90,11 +90,8 @@ def _read(step: steps.Step, value: Any) -> list[Part]:
 def note_scaling(scaler: object, scaled: object) -> None:
     for each in scaled if isinstance(scaled, list | tuple) else [scaled]:
         if (node := getattr(each, "grad_fn", None)) is not None:
-            _thread.scalers = dict(
-                [*_thread.scalers.items(), (torch_names.node_number(node), weakref.ref(scaler))][
-                    -_MAX_SCALED:
-                ]
-            )
+            latest = torch_names.node_number(node), weakref.ref(scaler)
+            _thread.scalers = dict([*_thread.scalers.items(), latest][-_MAX_SCALED:])
 
 
 def _factor(root: Tensor) -> object:
