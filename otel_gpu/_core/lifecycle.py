@@ -50,7 +50,7 @@ class Core(components.Component):
         _spent_at_exit = 0.0
         finalizers.collection.clear()
         threads.running.clear()
-        threads.after_the_programs_last(_end)
+        children.after_the_programs_last(_end)
         tracers.rebind()
         for module in (active, discovery, ids, losses, resolver, sampling, watchdog):
             module.after_fork()

@@ -11,6 +11,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 from opentelemetry.sdk.resources import Resource
@@ -185,10 +186,21 @@ class Batcher:
                 [(records.repaired(span) if _is_anothers(span) else span, of) for span, of in spans],
                 lambda: len(self._queue) > min(4096, self._queue_size // 2) or bool(self._flushes),
             )
-            return self._send_with_retries(self._sender, batch, upto)
+            return self._send_in_parts(self._sender, batch, upto)
         except Exception as error:
             self._trouble = f"{type(error).__name__}: {error}"[:300]
             return Reply(len(spans))
+
+    def _send_in_parts(self, sender: Sender, batch: Batch, upto: int) -> Reply:
+        """Halves a batch for as long as it is too large."""
+        reply, half = self._send_with_retries(sender, batch, upto), len(batch.spans) // 2
+        if not (reply.too_large and half) or self._closing or upto <= self._accounted:
+            return reply
+        parts = (Batch(spans, batch.hurry) for spans in (batch.spans[:half], batch.spans[half:]))
+        first, second = (self._send_in_parts(sender, part, upto) for part in parts)
+        reply = replace(second if second.lost else first, lost=first.lost + second.lost)
+        self._trouble = reply.message
+        return reply
 
     def _send_with_retries(self, sender: Sender, batch: Batch, upto: int) -> Reply:
         deadline, backoff = monotonic() + self._timeout, _FIRST_RETRY

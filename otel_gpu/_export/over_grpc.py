@@ -52,6 +52,8 @@ for _logger in ("hpack.hpack", "hpack.table"):
 class Grpc(Http):
     PROTOCOL = "GRPC"
     ALPN = "h2"
+    ROOTS_VARIABLE = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"
+    ALWAYS_TUNNELS = True
 
     def __init__(self, to: Destination) -> None:
         super().__init__(to)
@@ -116,7 +118,9 @@ class Grpc(Http):
         pause = _retry_delay(answer.headers)
         retryable = code in _RETRYABLE or (code == "RESOURCE_EXHAUSTED" and pause is not None)
         message = gist(f"{code}: {unquote(answer.headers.get('grpc-message', 'no reason given'))}")
-        return Reply(count, message, retryable=retryable, pause=pause if retryable else None)
+        if retryable:
+            return Reply(count, message, retryable=True, pause=pause)
+        return Reply(count, message, too_large=code == "RESOURCE_EXHAUSTED" and "larger than" in message)
 
     def close(self) -> None:
         super().close()

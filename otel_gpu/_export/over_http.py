@@ -13,7 +13,6 @@ import encodings.idna  # noqa: F401  (see `transports.connect`)
 import functools
 import gzip
 import http.client
-import inspect
 import ipaddress
 import os
 import ssl
@@ -32,28 +31,20 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from otel_gpu._config import standard
 from otel_gpu._export.otlp import NO_LIMIT, Destination
 from otel_gpu._export.senders import Reply
+from otel_gpu._util import unmocked
 from otel_gpu._util.clock import time_ns
 from otel_gpu._util.descriptors import create_connection
 from otel_gpu._version import __version__
 
 _RETRYABLE = (429, 502, 503, 504)  # as the OTLP specification lists them
+_TOO_LARGE = 413
 _MAX_MESSAGE = 300
 _SHORTEST_SECRET = 6
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     "gzip": functools.partial(gzip.compress, compresslevel=6, mtime=0),
     "deflate": zlib.compress,
 }
-
-
-def _as_it_is_now(kind: Any) -> Any:
-    """A subclass that a mock of the class's methods does not reach, so the program's tests see no request of ours."""
-    methods = vars(http.client.HTTPConnection) | vars(kind)
-    return type(
-        kind.__name__, (kind,), {name: each for name, each in methods.items() if inspect.isfunction(each)}
-    )
-
-
-_Plain, _Secure = _as_it_is_now(http.client.HTTPConnection), _as_it_is_now(http.client.HTTPSConnection)
+_Plain, _Secure = map(unmocked.subclass, (http.client.HTTPConnection, http.client.HTTPSConnection))
 
 
 @dataclass(frozen=True)
@@ -69,6 +60,8 @@ class Http:
 
     PROTOCOL = "HTTP"
     ALPN = "http/1.1"
+    ROOTS_VARIABLE = "REQUESTS_CA_BUNDLE"
+    ALWAYS_TUNNELS = False
 
     def __init__(self, to: Destination) -> None:
         self._url = url = urlsplit(to.url)
@@ -81,11 +74,12 @@ class Http:
         self._secrets = sorted(words, key=len, reverse=True)
         self._files = [to.setting(name) for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")]
         self._credentials = _from_credential_provider(self.PROTOCOL, to)
-        roots = "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH" if to.is_grpc else "REQUESTS_CA_BUNDLE"
-        self._roots = (os.environ.get(roots) or certifi.where()) if url.scheme == "https" else None
+        self._roots = (
+            (os.environ.get(self.ROOTS_VARIABLE) or certifi.where()) if url.scheme == "https" else None
+        )
         self._target = url._replace(scheme="", netloc="").geturl() or "/"
         self._proxy = _proxy_for(url, to.proxy_schemes)
-        self._tunnels = self._proxy is not None and (to.is_grpc or url.scheme == "https")
+        self._tunnels = self._proxy is not None and (self.ALWAYS_TUNNELS or url.scheme == "https")
         if self._proxy is not None and not self._tunnels:
             self._target = f"http://{url.netloc.rpartition('@')[2]}{self._target}"
             self._headers |= _basic("proxy-authorization", self._proxy)
@@ -113,7 +107,7 @@ class Http:
         detail, retryable = parsed(Status, answer.content).message, answer.status in _RETRYABLE
         message = f"HTTP {answer.status} {answer.reason}".rstrip() + (detail and f": {detail}")
         pause = _retry_after(answer.headers) if retryable else None
-        return Reply(count, message, retryable=retryable, pause=pause)
+        return Reply(count, message, retryable=retryable, pause=pause, too_large=answer.status == _TOO_LARGE)
 
     def _exchange(self, body: bytes, timeout: float) -> Answer:
         if self._credentials is not None:

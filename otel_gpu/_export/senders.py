@@ -48,6 +48,8 @@ class Reply:
     retryable: bool = False
     #: Seconds for which the endpoint asks to be left alone.
     pause: float | None = None
+    #: The endpoint, or a proxy before it, takes only smaller requests.
+    too_large: bool = False
 
 
 class Sender:

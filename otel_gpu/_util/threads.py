@@ -10,7 +10,6 @@ import _queue
 import _thread
 import contextlib
 import functools
-import os
 import signal
 import sys
 import threading
@@ -47,6 +46,7 @@ _start_new_thread = _unpatched("_thread", "start_new_thread")
 #: Under gevent, the usual ones would give the greenlet's id, and yield to other greenlets.
 get_ident: Callable[[], int] = _unpatched("_thread", "get_ident")
 sleep: Callable[[float], None] = _unpatched("time", "sleep")
+local = _unpatched("_thread", "_local")
 #: False under a library other than gevent that replaces threads, such as eventlet.
 ARE_REAL = isinstance(_start_new_thread, types.BuiltinFunctionType)
 
@@ -140,31 +140,3 @@ class Thread:
             _stay_unlisted()
             del running[self._native_id]
             self.ended.set()
-
-
-_forking = _unpatched("_thread", "_local")()
-
-
-class _AtThreadsEnd:
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action, self._pid, self._thread = action, os.getpid(), threading.current_thread()
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and self._pid == os.getpid():
-            Thread("last", self._after_the_others)
-
-    def _after_the_others(self) -> None:
-        # A thread that `threading` has not started stays listed after its end.
-        while any(
-            each is not self._thread and "Dummy" not in type(each).__name__ for each in threading.enumerate()
-        ):
-            sleep(0.1)
-        self._action()
-
-
-def after_the_programs_last(action: Callable[[], None]) -> None:
-    """In a child that was forked off the main thread, no exit hook runs: it ends with its last thread, ours included.
-
-    Call it right after any fork. In such a child, `action` is then called once only our threads are left.
-    """
-    _forking.end = _AtThreadsEnd(action)

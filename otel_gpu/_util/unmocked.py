@@ -21,6 +21,13 @@ def _with_todays_globals(function: Any) -> Any:
     return copy
 
 
+def subclass(kind: type) -> Any:
+    """One with its own copy of each method, which a mock of `kind`'s does not reach."""
+    methods = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+    own = {name: each for name, each in methods.items() if isinstance(each, FunctionType)}
+    return type(kind.__name__, (kind,), own)
+
+
 open_file: Any = partial(open)
 open_descriptor = partial(os.open)
 create_connection = _with_todays_globals(socket.create_connection)

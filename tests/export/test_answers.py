@@ -31,6 +31,23 @@ def test_rejected_spans_are_counted_and_the_message_is_shown(programs, receiver,
     )
 
 
+def test_a_request_that_is_too_large_is_split_and_only_a_span_that_never_fits_is_lost(
+    programs, receiver, protocol, no_records
+):
+    receiver.max_bytes = 20_000
+    code = """
+    from otel_gpu._core import losses
+    otel_gpu.configure()
+    for number in range(40):
+        with otel_gpu.span(str(number)) as span:
+            span.set_attribute("text", "x" * (30_000 if number == 7 else 3000))
+"""
+    result = programs.run(code + REPORT, **receiver.settings(protocol))
+    assert result.value == [False, {"export_failed": 1}]
+    assert receiver.names == [str(number) for number in range(40) if number != 7]
+    assert ("RESOURCE_EXHAUSTED" if protocol == "grpc" else "HTTP 413") in result.err
+
+
 def test_a_warning_from_the_endpoint_is_shown_and_loses_nothing(programs, receiver):
     receiver.message = "this path is deprecated"
     result = programs.run(TEN_SPANS + REPORT, **receiver.settings("http/protobuf"))

@@ -89,7 +89,7 @@ def test_a_request_larger_than_the_servers_window_arrives(programs, receiver, co
 def test_a_request_that_the_server_finds_too_large_is_lost_with_its_reason_and_the_next_arrives(
     programs, receiver
 ):
-    endpoint = receiver.grpc(options=[("grpc.max_receive_message_length", 100_000)])
+    receiver.max_bytes = 100_000
     result = programs.run(
         """
         otel_gpu.configure()
@@ -99,7 +99,7 @@ def test_a_request_that_the_server_finds_too_large_is_lost_with_its_reason_and_t
         otel_gpu.flush(60)
         otel_gpu.span("small")(os.getpid)()
         """,
-        **receiver.settings("grpc") | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint},
+        **receiver.settings("grpc"),
     )
     assert receiver.names == ["small"]
     assert "RESOURCE_EXHAUSTED" in result.err

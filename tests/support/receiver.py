@@ -28,6 +28,7 @@ class Receiver:
         self.rejects = lambda span: False
         self.message = ""  # of a partial success
         self.pauses = []  # the next requests are told to wait: seconds, or over HTTP any Retry-After
+        self.max_bytes = 4 << 20  # of a request
         self.released = threading.Event()
         self._stops = []
 
@@ -57,6 +58,7 @@ class Receiver:
                 if (answer := receiver.answer) == "hang":
                     receiver.released.wait(120)
                     return
+                answer = 413 if len(body) > receiver.max_bytes else answer
                 receiver.times.append(time.monotonic())
                 pause, reply = receiver.pauses.pop(0) if receiver.pauses else None, b""
                 if answer == 200 and pause is None and "metrics" not in self.path:
@@ -83,7 +85,7 @@ class Receiver:
         self._stops += [server.shutdown, server.server_close]
         return f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
 
-    def grpc(self, tls=None, **options):
+    def grpc(self, tls=None, options=()):
         import grpc
         from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
@@ -104,7 +106,8 @@ class Receiver:
                     context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, status.message)
                 return receiver._take(request)
 
-        server = grpc.server(ThreadPoolExecutor(8), **options)
+        options = [*options, ("grpc.max_receive_message_length", self.max_bytes)]
+        server = grpc.server(ThreadPoolExecutor(8), options=options)
         service.add_TraceServiceServicer_to_server(Servicer(), server)
         if tls:
             certificate, key = (path.read_bytes() for path in tls)
