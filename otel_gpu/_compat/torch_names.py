@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from otel_gpu._compat import falls_back, warn_missing
+from otel_gpu._util.interrupts import reraise_interrupt
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -124,6 +126,15 @@ def wrapped_module(module: Module, *, compiled_only: bool = False) -> Module | N
         if name in children:
             return children[name]
     return None
+
+
+def first_parameter(module: Module) -> list[object]:
+    """It or nothing, with no call of a subclass's own method."""
+    try:
+        return list(itertools.islice(sys.modules["torch"].nn.Module.parameters(module), 1))
+    except TypeError:  # torch can't list those of a module that has no hash
+        reraise_interrupt()
+        return []
 
 
 def runs_replica(caller: FrameType) -> bool:

@@ -22,6 +22,8 @@ class Part(NamedTuple):
     factor: float | Readback = 1.0
     #: For a loss: where in the program it was made.
     origin: Hashable = None
+    #: It is a further share of an earlier part's number, and no number of its own.
+    adds_up: bool = False
 
 
 class Recorded:
@@ -74,4 +76,4 @@ def _mean(parts: list[Part]) -> float | None:
         if (value := _number(part.value)) is None or not (factor := _number(part.factor)):
             return None
         total += value / factor * part.weight
-    return total / sum(part.weight for part in parts) if parts else None
+    return total / sum(part.weight for part in parts if not part.adds_up) if parts else None

@@ -363,6 +363,29 @@ def test_a_late_rank_is_blamed_for_its_own_lines_between_steps(late, waiting, de
     assert named.get("untraced_time", ["prepare"]) == ["prepare"]
 
 
+def test_a_step_lasts_until_its_other_gpu_is_done():
+    def on(device, ms):
+        return {names.GPU_DEVICE: device, names.GPU_ELAPSED_MS: ms, names.GPU_QUEUE_MS: 0}
+
+    trace = Trace()
+    for _ in range(20):
+        trace.work("first half", 1, attributes=on("cuda:0", 1))
+        trace.work("second half", 1, attributes=on("cuda:1", 99))
+        trace.step(lambda _: on("cuda:0", 2))
+        trace.work(None, 98)
+        trace.starts = list(trace.now)
+    report = trace.report
+    assert report.findings == []
+    assert report.json["budget"].shares["compute"] == pytest.approx(1)
+
+
+def test_a_training_with_no_steps_is_said_to_be_unjudged():
+    trace = Trace()
+    for _ in range(20):
+        trace.work("backward", 10, names.BACKWARD_ROLE)
+    assert ["backward passes but no steps" in one for one in trace.report.unknowns].count(True) == 1
+
+
 def test_work_that_steps_with_no_gpu_time_left_queued_is_no_pause():
     trace = Trace()
     for step in range(20):

@@ -302,6 +302,16 @@ def test_the_gpu_time_of_calls_that_shared_the_device_is_in_no_verdict(saved):
     assert (result["findings"], result["requests"][0]["latency_ms"]["max"]) == ([], 20)
 
 
+def test_an_evaluation_lasts_until_the_gpu_has_done_its_calls(saved):
+    spans = []
+    for n in range(50):
+        spans.append(span("evaluation", 100 * n, 2, more={"otel_gpu.role": "evaluation"}))
+        spans.append(
+            span("forward", 100 * n + 1, 1, parent=spans[-1], gpu=40, more={"otel_gpu.role": "forward"})
+        )
+    assert "latency p50 41.0 ms" in cli("report", saved(spans)).out
+
+
 def test_the_report_opens_with_the_traffic(saved):
     def work(n, rng):
         return 100, {"gen_ai.usage.output_tokens": 30, "generation.first_token_ms": 12.0}

@@ -40,6 +40,35 @@ def test_a_hooks_span_measures_its_modules_device():
 
 
 @pytest.mark.simulator
+def test_a_model_that_is_split_over_two_gpus_gets_no_time_of_one_of_them():
+    class Split(nn.Linear):
+        def forward(self, x):
+            return {"logits": super().forward(x).to("cuda:1")}
+
+    gpu.start()
+    model = Split(4, 1).to("cuda:0")
+    torch.empty(1, device="cuda:1")
+    time.sleep(0.25)  # until it looks for devices again
+    with capture() as spans:
+        model(torch.ones(1, 4, device="cuda:0"))
+    assert figures(spans, "forward Split", "gpu.unmeasured", "gpu.elapsed_ms") == [("other_device", None)]
+
+
+@pytest.mark.simulator
+def test_a_step_is_timed_on_the_trained_models_gpu_although_a_teacher_runs_first():
+    gpu.start()
+    teacher, model = nn.Sequential(nn.Linear(4, 4)).to("cuda:1").eval(), nn.Linear(4, 1).to("cuda:0")
+    optimizer = torch.optim.SGD(model.parameters())
+    with capture() as spans:
+        for x in DataLoader(torch.ones(4, 2, 4), batch_size=None):
+            with torch.no_grad():
+                x = teacher(x.to("cuda:1"))
+            model(x.to("cuda:0")).sum().backward()
+            optimizer.step()
+    assert figures(spans, "step", "gpu.device") == [("cuda:0",)] * 4
+
+
+@pytest.mark.simulator
 def test_a_span_that_allocated_only_on_another_device_says_so(either_path):
     gpu.start()
     torch.empty(1, device="cuda:1")

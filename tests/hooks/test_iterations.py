@@ -18,6 +18,7 @@ from otel_gpu.testing import capture
 from tests.hooks.test_loops import Language, X, loader, scalars, traces
 from tests.support import gpu
 from tests.support.captured import tree
+from tests.support.programs import named
 
 
 @pytest.fixture(autouse=True)
@@ -149,6 +150,35 @@ def test_losses_stay_apart_where_all_backward_passes_come_before_all_updates():
             for each in both:
                 each.optimizer.step()
     assert losses(spans) == [FIRST | SECOND] * 3
+
+
+def test_the_first_optimizers_micro_batches_stay_its_own_when_both_losses_come_from_both_models():
+    critic, generator = Trained(1), Trained(100)
+    generator.optimizer.param_groups[0]["lr"] = 0.5
+    with capture() as spans:
+        for _ in range(2):
+            for model in critic.model, nn.Tanh():  # the model that was called last says nothing of the loss
+                loss = critic.model(X).sum() * 0 + 1
+                model(X)
+                loss.backward()
+            critic.optimizer.step()
+            generator.update()
+    assert scalars(spans) == [FIRST | SECOND | {"lr": 0.1, "lr_2": 0.5}] * 2
+
+
+def test_the_shares_into_which_accelerate_divides_a_loss_add_up(programs):
+    code = """
+    import accelerate, torch
+    accelerator = accelerate.Accelerator(gradient_accumulation_steps=4, cpu=True)
+    model = torch.nn.Linear(4, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    for _ in range(8):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(torch.ones(2, 4)).sum() * 0 + 6)
+            optimizer.step()
+    """
+    steps = named(programs.command("run", programs.write(code)).spans, "step")
+    assert [span["attributes"]["training.scalar.backward_loss"] for span in steps] == [6, 6]
 
 
 def test_each_phase_of_a_training_has_its_steps():

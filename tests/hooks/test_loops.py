@@ -176,6 +176,31 @@ def test_evaluation_without_a_loader_is_apart_from_training(block, calls_eval):
     assert [names[0] for names in traces(spans)] == ["step", "evaluation", "evaluation"] * 2
 
 
+def test_a_metric_after_the_update_begins_no_step():
+    _, train = trainer()
+    accuracy = nn.Softmax(1)
+    with capture() as spans:
+        for _ in range(3):
+            train()
+            accuracy(X)
+    assert [names for names in traces(spans) if "step" in names] == [STEP] * 3
+    assert not any("otel_gpu.unfinished" in span.attributes for span in spans)
+
+
+def test_an_evaluation_that_interrupts_a_step_is_inside_it():
+    model, train = trainer()
+    with capture() as spans:
+        train()
+        model(X).sum().backward()  # the odd batch at an epoch's end
+        model.eval()
+        with torch.no_grad():
+            for x in loader(2):
+                model(x)
+        model.train()
+        train()
+    assert [parent for name, parent in tree(spans) if name == "evaluation"] == ["step"] * 2
+
+
 def test_a_teacher_is_part_of_the_step_once_it_has_been_seen():
     _, train = trainer()
     teacher = nn.Sequential(nn.Linear(4, 4)).eval()

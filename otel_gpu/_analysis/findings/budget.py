@@ -52,6 +52,10 @@ _TEXTS = {
 }
 #: A busy host can pause a process anywhere, once. These are never chance.
 _DELIBERATE = (names.SAVE_ROLE, names.COMPILE_ROLE, names.MODEL_ROLE, LOADER_START)
+_NO_STEPS = (
+    "There are backward passes but no steps, so a training's time is not judged. Where no torch.optim optimizer "
+    "makes the update, put `with otel_gpu.step():` around each iteration."
+)
 _RATES = ("tokens", "samples", "flops")
 _MIN_ITERATIONS = MIN_STEPS - 2
 
@@ -131,7 +135,8 @@ class WallTime(Analysis):
             for finding in self._findings(job, run.losses[job], account)
         ]
         if (job := run.main_job) is None:
-            return Result()
+            trains = any(label.span_role == names.BACKWARD_ROLE for label in run.store.labels)
+            return Result(unknowns=[_NO_STEPS] * trains)
         account = accounts[job]
         unknowns = []
         if unmeasured := max(track.unmeasured for track in job.tracks.values()):

@@ -120,10 +120,14 @@ class Account:
                 known = self._servers.setdefault(record.trace, record)
                 self._servers[record.trace] = record if record.start < known.start else known
         self._places = {record.id: place for place, record in self._all() if record.id in wanted}
-        pairs = ((one.label, above.label) for _, one in self._all() if (above := self._parent(one)))
         self._nested: Counter[tuple[object, object]] = Counter()  # by a span's name and its parent's
-        for (own, above_label), count in Counter(pairs).items():
-            self._nested[self._keys[own], self._keys[above_label]] += count
+        self._gpu_done_ms: dict[int, float] = {}  # by an evaluation's id, since it has no GPU time of its own
+        for _, one in self._all():
+            if above := self._parent(one):
+                self._nested[self._keys[one.label], self._keys[above.label]] += 1
+                if self.role(above) == names.EVALUATION_ROLE:
+                    done_ms = (one.start - above.start) / 1e6 + self._latency(one)
+                    self._gpu_done_ms[above.id] = max(done_ms, self._gpu_done_ms.get(above.id, 0))
         self._batches = set(self._follow_links())
         self.routes = sorted(self._find_routes(), key=lambda route: (not route.is_server, -sum(route.times)))
         for pauses in self.pauses.values():
@@ -142,7 +146,7 @@ class Account:
     def _latency(self, record: Record) -> float:
         """Until the host and the GPU were both done with it. A shared device's time may be another call's."""
         if math.isnan(record.gpu_ms) or self._labels[record.label].overlapped:
-            return record.host_ms
+            return max(record.host_ms, self._gpu_done_ms.get(record.id, 0))
         return max(record.host_ms, record.gpu_ms + (0 if math.isnan(record.queue_ms) else record.queue_ms))
 
     def role(self, record: Record) -> str:

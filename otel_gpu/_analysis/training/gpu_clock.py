@@ -34,6 +34,7 @@ class GpuClock:
     def __init__(self, origin_ns: int, stream: tuple[str, str]) -> None:
         self._origin, self._stream = origin_ns, stream
         self._queued_until = -math.inf  # the latest moment of the stream for which the host has asked
+        self._has_other_devices = False
 
     def place(self, records: Sequence[Record], labels: Sequence[Label]) -> list[Placed]:
         """The records are in order of their start, and follow those of the previous call."""
@@ -54,6 +55,7 @@ class GpuClock:
                 start = max(start, self._queued_until)
             else:
                 side = is_beside(label, self._stream)
+                self._has_other_devices |= label.stream[0] != self._stream[0]
                 waits = label.role == Role.WAIT
                 if math.isnan(queue_ms):
                     start = max(start, self._queued_until, end - gpu_ms if waits else start)
@@ -75,5 +77,5 @@ class GpuClock:
     def _close(self, span: Placed) -> None:
         if span.end > self._queued_until:
             self._queued_until = span.end
-        elif math.isnan(span.record.gpu_ms):
-            span.end = self._queued_until
+        elif math.isnan(span.record.gpu_ms) or (self._has_other_devices and span.label.role == Role.STEP):
+            span.end = self._queued_until  # a step lasts until each of its devices is done

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from otel_gpu._compat import torch_names
 from otel_gpu._compat.dynamo import in_compiled_region, keep_dynamo_out
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
@@ -219,7 +220,7 @@ def make_span(name: str, model: object = None, attributes: Mapping[str, Any] | N
 
 def device_of(model: Any) -> int | None:
     is_module = isinstance(model, sys.modules["torch"].nn.Module)
-    return common.device_of(modules.first_parameter(model)) if is_module else None
+    return common.device_of(torch_names.first_parameter(model)) if is_module else None
 
 
 def forward_attributes(model: object, args: Args, kwargs: Kwargs) -> dict[str, Any]:

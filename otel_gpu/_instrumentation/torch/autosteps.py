@@ -52,6 +52,13 @@ class _FoundStep(steps.Step):
         self.subjects = {subject}
         self.first_place: iterations.Place = ()
 
+    def wait(self) -> None:
+        """Its iteration may be over. If not, it goes on timing the same stream: two streams' times do not add up."""
+        if (segment := self.gpu.segment if self.entry else None) is not None and segment.timed is not None:
+            self.spec.stream = segment.timed.stream
+        self.turns.pause()
+        self.paused_ns = monotonic_ns()
+
     def go_on(self) -> None:
         if self.paused_ns:
             self.paused_ns = 0
@@ -83,6 +90,7 @@ class _Loop(threading.local):
     step: _FoundStep | None = None
     #: The id of the last model that it called with gradients. A backward pass on it is then its own loop's.
     subject = 0
+    device: int | None = None  # that model's
     has_updated = False
 
     def __init__(self) -> None:
@@ -138,22 +146,27 @@ class AutoSteps:
                 fetches.release()
             return None
         has_batch, evaluation = evaluations.batches.take(), evaluations.thread.evaluation
-        if self._is_trained_call(module, args):
+        is_trained = self._is_trained_call(module, args)
+        is_taken = not is_trained and evaluation is not None and evaluation.takes(module)
+        if not (has_batch or is_taken or self._own_step()) and self._is_metric(module):
+            return None
+        if is_trained:
             self._trained[id(module), module.training], self._loop.subject = module, id(module)
+            self._loop.device = device
             self._trained[id(inner), module.training] = inner  # one rank may evaluate it without the wrapper
             if evaluation is not None and evaluation.has_batch and not evaluation.end_ns:
                 self._learn_teachers(evaluation)
             self._train(id(module), device)
             return None
         self._pass_by()
-        if evaluation is not None and evaluation.takes(module):
+        if evaluation is not None and is_taken:
             return evaluation.begin_call(module)
         trains_here = self._trains_here()
         if trains_here and self._serves_training(module, has_batch):
-            self._train(id(module), device)
+            self._train(id(module), device if self._loop.device is None else self._loop.device)
         elif has_batch or trains_here:
-            root = None if self._own_step() is None else Context()
-            evaluation = evaluations.begin(evaluations.Evaluation(root, has_batch, trains_here))
+            parent = self._parent_of_evaluation()
+            evaluation = evaluations.begin(evaluations.Evaluation(parent, has_batch, trains_here))
             fetches.release(evaluation)
             return evaluation.begin_call(module)
         else:
@@ -255,6 +268,19 @@ class AutoSteps:
             return True
         return any(values.is_tensor(each) and each.requires_grad for each in args)
 
+    def _is_metric(self, module: Module) -> bool:
+        """For a call between steps. One of a module with no weights belongs to the last iteration, and begins none."""
+        return self._loop.has_updated and not torch_names.first_parameter(module)
+
+    def _parent_of_evaluation(self) -> Context | None:
+        """It has a trace of its own, unless it interrupts a step, as after the odd batches at an epoch's end."""
+        if (step := self._own_step()) is None:
+            return None
+        if step.paused_ns or not step.has_backward or step.calls >= evaluations.MAX_CALLS:
+            return Context()
+        step.calls += 1
+        return self.choose_parent()
+
     def _serves_training(self, module: Module, has_batch: bool) -> bool:
         """Whether a call without gradients is part of a step."""
         if (id(module), module.training) in self._teachers:
@@ -325,8 +351,7 @@ class AutoSteps:
         step.place = self._place()
         may_go_on = len(step.updaters) < len(self._optimizers) or step.place in loop.goes_on_after
         if may_go_on and step is loop.step:
-            step.turns.pause()
-            step.paused_ns = monotonic_ns()
+            step.wait()
         else:
             self._end(step)
 

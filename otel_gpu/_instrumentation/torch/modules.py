@@ -18,15 +18,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_gpu._compat import torch_names
 from otel_gpu._compat.dynamo import keep_dynamo_out, quickest_check
+from otel_gpu._compat.torch_names import first_parameter
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
+from otel_gpu._cuda.devices import devices
 from otel_gpu._instrumentation.base import RUN, OfTorch, intercept, requested
 from otel_gpu._instrumentation.torch import common, evaluations, fetches, scalars
 from otel_gpu._instrumentation.torch.autosteps import finder
 from otel_gpu._instrumentation.torch.thread_state import is_inside, thread
 from otel_gpu._model import names, values
-from otel_gpu._util.interrupts import reraise_interrupt
 from otel_gpu._util.log import own_failure
 from otel_gpu._util.patching import Args, Function, Kwargs, Patches
 
@@ -102,15 +103,6 @@ def unwrapped(module: Module) -> Module:
             return module
 
 
-def first_parameter(module: Module) -> list[object]:
-    """It or nothing, with no call of a subclass's own method."""
-    try:
-        return list(itertools.islice(sys.modules["torch"].nn.Module.parameters(module), 1))
-    except TypeError:  # torch can't list those of a module that has no hash
-        reraise_interrupt()
-        return []
-
-
 def describe(value: object, depth: int = 0) -> str:
     """Shapes and types, never a value. A subclass's own methods are not called."""
     if values.is_tensor(value):
@@ -158,10 +150,7 @@ def _open(opened: list[_ModuleSpan], module: Module, outer: str | None, args: Ar
         is_traced = choice is not None or (is_call and RUN in requested)
         device = common.device_of(first_parameter(module), args, kwargs.values()) if is_traced else None
         if is_call and not in_backward and _is_model(module):
-            parent, thread.model = (
-                finder.before_forward(module, unwrapped(module), args, device) if is_traced else None,
-                id(module),
-            )
+            parent = finder.before_forward(module, unwrapped(module), args, device) if is_traced else None
             if sys.modules["torch"].is_grad_enabled():
                 scalars.begin_call(unwrapped(module), args, kwargs)
         if not is_traced:
@@ -204,11 +193,23 @@ def _is_model(module: Module) -> bool:
     return thread.role.runs_models
 
 
-def _close(opened: list[_ModuleSpan], outer: str | None, error: BaseException | None) -> None:
+def _device_of_output(output: Any) -> int | None:
+    for kind, items in (tuple, tuple.__iter__), (list, list.__iter__), (dict, dict.values):
+        if issubclass(type(output), kind):
+            return common.device_of(itertools.islice(items(output), _MAX_ITEMS))
+    return common.device_of([output])
+
+
+def _close(
+    opened: list[_ModuleSpan], outer: str | None, error: BaseException | None, output: object = None
+) -> None:
     """It can be repeated."""
     if error is not None and torch_names.is_early_stop(error):
         error = None
     for span in opened:
+        # A model that is split over GPUs. Had its output come back, the first one would have waited for it.
+        if span.entry and len(devices) > 1 and span.spec.device is not None:
+            span.gpu.is_elsewhere |= _device_of_output(output) not in (None, span.spec.device)
         span.leave(error)
     if outer is None:
         scalars.end_call()
@@ -232,7 +233,7 @@ def _wrap(original: Function) -> Function:
             _open(opened, self, outer, args, kwargs)
             result = original(self, *args, **kwargs)
             thread.in_module = outer
-            _close(opened, outer, None)
+            _close(opened, outer, None, result)
         except BaseException as error:
             thread.in_module = outer
             _close(opened, outer, error)

@@ -8,14 +8,15 @@ import itertools
 import numbers
 import sys
 import threading
+import traceback
 import weakref
 from collections import UserDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_gpu._compat import torch_names
 from otel_gpu._instrumentation.torch.issued import calling_line
-from otel_gpu._instrumentation.torch.thread_state import thread
 from otel_gpu._model import values
 from otel_gpu._training import record, steps
 from otel_gpu._training.values import LOSS, Part
@@ -30,6 +31,7 @@ LEARNING_RATE, LOSS_SCALE, TOKENS = "lr", "loss_scale", "tokens"
 _IDS = "input_ids"
 _MAX_CALLS = 4096
 _MAX_SCALED = 32
+_DIVIDING = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 @dataclass
@@ -94,14 +96,36 @@ def note_scaling(scaler: object, scaled: object) -> None:
             _thread.scalers = dict([*_thread.scalers.items(), latest][-_MAX_SCALED:])
 
 
-def _factor(root: Tensor) -> object:
-    """That of the scaler whose output the root was made from, a few operations ago."""
-    nodes: list[Any] = [root.grad_fn] if _thread.scalers and root.grad_fn is not None else []
+def _last_nodes(root: Tensor) -> Iterator[Any]:
+    """Of the last few operations that made it, the nearest first."""
+    nodes: list[Any] = [] if root.grad_fn is None else [root.grad_fn]
     for node in itertools.islice(nodes, _MAX_SCALED):
+        yield node
+        nodes += (each for each, _ in node.next_functions if each is not None)
+
+
+def _factor(root: Tensor) -> object:
+    """That of the scaler whose output the root was made from."""
+    for node in _last_nodes(root) if _thread.scalers else ():
         if (held := _thread.scalers.get(torch_names.node_number(node))) is not None:
             return None if (scaler := held()) is None else torch_names.loss_scale(scaler)
-        nodes += (each for each, _ in node.next_functions if each is not None)
     return 1
+
+
+def _origin(root: Tensor) -> tuple[str, int]:
+    """The line, and the id of the nearest weight. The micro-batches of one loss share both."""
+    leaves = (getattr(node, "variable", None) for node in _last_nodes(root))
+    weight = next((each for each in leaves if isinstance(each, sys.modules["torch"].nn.Parameter)), None)
+    return calling_line(), id(weight)
+
+
+def _is_a_share() -> bool:
+    """Whether the pass was started by a library that has divided the loss among the micro-batches."""
+    packages = (
+        str(frame.f_globals.get("__name__")).partition(".")[0]
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return next((each for each in packages if each not in ("otel_gpu", "torch")), "") in _DIVIDING
 
 
 def note_backward(step: steps.Step, roots: list[Tensor], gradients: object, inputs: object) -> None:
@@ -114,14 +138,14 @@ def note_backward(step: steps.Step, roots: list[Tensor], gradients: object, inpu
     if len(roots) != 1 or any(each is not None for each in given):
         return
     for loss, factor in zip(_read(step, roots[0]), _read(step, _factor(roots[0])), strict=False):
-        step.recorded.losses.append(Part(loss.value, 1, factor.value, (calling_line(), thread.model)))
+        losses, origin = step.recorded.losses, _origin(roots[0])
+        adds_up = any(each.origin == origin for each in losses) and _is_a_share()
+        losses.append(Part(loss.value, 1, factor.value, origin, adds_up))
 
 
 def note_update(step: steps.Step, optimizer: Optimizer) -> None:
     """The losses since the last update are this optimizer's."""
     recorded, found = step.recorded, step.recorded.automatic
-    if LEARNING_RATE not in found and getattr(optimizer, "param_groups", None):
-        found[LEARNING_RATE] = _read(step, optimizer.param_groups[0].get("lr"))
     if not (recorded.losses or recorded.last_loss or recorded.totals):  # `autograd.grad` gave the gradients
         _count_tokens(step, _thread.calls)
     losses, recorded.losses = recorded.losses, []
@@ -132,6 +156,9 @@ def note_update(step: steps.Step, optimizer: Optimizer) -> None:
     if losses:
         recorded.last_loss = _loss_name(optimizer, set(found))
         found.setdefault(recorded.last_loss, []).extend(losses)
+    rate = LEARNING_RATE + recorded.last_loss.removeprefix(LOSS)
+    if rate not in found and getattr(optimizer, "param_groups", None):
+        found[rate] = _read(step, optimizer.param_groups[0].get("lr"))
     _thread.calls = []
 
 

@@ -37,8 +37,8 @@ class _Thread(threading.local):
     #: While an optimizer's step runs a closure: called when a backward pass has ended.
     after_backward: Callable[[], None] | None = None
     fetching = False
-    #: The ids of the last model that it called, and of the last optimizer that it stepped.
-    model = updater = 0
+    #: The id of the last optimizer that it stepped.
+    updater = 0
     #: The CUDA graph that it is capturing.
     graph: Graph | None = None
 
