@@ -25,3 +25,7 @@ ADVICE = {
     "function": "Make that code faster, run it less often, or move it to a thread or a loader's worker.",
     "throttled": "Check that card's cooling and power with `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER`.",
 }
+SAME_ORDER = (
+    "All ranks of a group must call the same collectives in the same order. Look for one behind an `if`, "
+    "a `continue` or a loader that is shorter on one rank."
+)

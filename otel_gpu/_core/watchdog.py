@@ -15,6 +15,7 @@ from otel_gpu._compat import event_loops
 from otel_gpu._config.secrets import public_text
 from otel_gpu._core import past, ranks, resolver
 from otel_gpu._core.device import DeviceUsage
+from otel_gpu._core.failures import Failure
 from otel_gpu._core.handle import Handle
 from otel_gpu._core.spec import Spec
 from otel_gpu._model import names, values
@@ -90,9 +91,14 @@ def stack_of(thread: int | None) -> str:
 
 
 def export(
-    name: str, since_ns: int, span: Watched | None, stack: str, attributes: dict[str, AttributeValue]
+    name: str,
+    since_ns: int,
+    span: Watched | None,
+    stack: str,
+    attributes: dict[str, AttributeValue],
+    failure: Failure | None = None,
 ) -> None:
-    """A stall or a stop: where a thread has stood since then, in which open span, and in which collective."""
+    """A stall or a stop: where a thread has stood since then, in which span and collective, and after which error."""
     parent = None
     if span is not None:
         own = span.spec.attributes or {}
@@ -103,7 +109,8 @@ def export(
     if stack:
         attributes = attributes | {names.STACKTRACE: values.text(public_text(stack))}
     role = names.STALL_ROLE if name == names.STALL_SPAN else names.STOPPED_ROLE
-    past.export(past.describe(name, role, since_ns, monotonic_ns()), parent, attributes, always=True)
+    report = past.describe(name, role, since_ns, monotonic_ns())
+    past.export(report, parent, attributes, failure=failure, always=True)
 
 
 def _turn() -> float | None:

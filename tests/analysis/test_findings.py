@@ -339,6 +339,15 @@ def test_a_slow_first_call_and_short_pauses_are_no_slow_calls(found):
     assert found([span("request", -9000, 8000), *service(slow_ms=40)]) == []
 
 
+def test_a_ranks_own_error_is_listed_apart_from_those_that_it_caused(saved):
+    def failed(rank, message):
+        status = {"code": 2, "message": f"RuntimeError: {message}"}
+        return span("backward", 5 * rank, rank=rank, status=status, more={"error.type": "RuntimeError"})
+
+    spans = [failed(0, "Connection closed by peer"), failed(1, "bad shape"), failed(2, "Connection reset")]
+    assert [one["ranks"] for one in report(saved(spans))["failures"]] == [[0, 2], [1]]
+
+
 def test_models_and_evaluations_get_rows_of_their_own(saved):
     def forward(kind, ms, **options):
         return span("forward", 0, ms, more={"torch.module.class": kind}, **options)

@@ -18,6 +18,8 @@ of each GPU, a third of it in forward, and the host runs ahead.
 These strike in step 5, counted from 0, or with `at_once` in the first:
 
     stuck       sleep on the host
+    late=N      sleep for N s
+    raises      raise an error, and then wait in a barrier, as `finally: barrier()` does
     gil         sleep in C code that keeps the interpreter's lock
     frozen      the same, and no signal ends it
     gpu_hang    launch a kernel that does not end
@@ -166,7 +168,7 @@ LAYOUTS = {
     "pipeline": Pipeline,
 }
 WORDS = {"steps", "deep", "clip", "metrics", "item", "loader", "slow_gpu", "watchdog"}
-WORDS |= {"compile", "frozen", "xid", "at_once", "stuck", "gil", "gpu_hang", "mismatch"}
+WORDS |= {"compile", "frozen", "xid", "at_once", "stuck", "late", "raises", "gil", "gpu_hang", "mismatch"}
 
 
 def words_for(rank, arguments):
@@ -203,6 +205,13 @@ def train(layout_name, words, after_step=lambda: None):
             time.sleep(0.4)
         if "stuck" in faults:
             time.sleep(FOREVER)
+        if "late" in faults:
+            time.sleep(faults["late"])
+        if "raises" in faults:
+            try:
+                {}["label"]
+            finally:
+                dist.barrier(device_ids=[torch.cuda.current_device()])
         if "gil" in faults:
             ctypes.PyDLL(None).sleep(FOREVER)
         if "frozen" in faults:

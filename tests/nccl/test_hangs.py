@@ -54,6 +54,21 @@ def test_a_mismatch_is_named_with_the_line_that_the_host_has_left(programs):
     assert f"rank 1 gave 8 bytes at {line_of('dist.all_reduce(')}" in finding["summary"]
 
 
+def test_a_rank_that_comes_after_the_timeout_is_named_and_not_the_network(programs):
+    finding, *_ = ending(
+        programs, "ddp watchdog=6 late=10@1", ranks=2, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=15_000
+    )
+    assert (finding["kind"], finding["ranks"]) == ("hang", [1])
+    assert "where rank 0 had timed out by then" in finding["summary"]
+    assert line_of('faults["late"]') in finding["summary"]
+
+
+def test_an_error_is_named_although_its_rank_then_waits_until_it_is_aborted(programs):
+    finding, *_ = ending(programs, "ddp watchdog=9 raises@1", ranks=2)
+    assert (finding["kind"], finding["ranks"]) == ("crash", [1])
+    assert f"""at {line_of('["label"]')}: KeyError: 'label'. In handling that""" in finding["summary"]
+
+
 def test_a_rank_that_keeps_the_gil_until_it_is_killed_hangs_and_has_not_vanished(programs):
     words = "-m", "otel_gpu", "run", nccl.JOB, "ddp", "watchdog=9", "frozen@0"
     with nccl.started(programs, 2, *words, **nccl.PROMPT_ABORT) as launcher:

@@ -93,7 +93,9 @@ class Endings(Analysis):
             )
         ranks = {one.rank: one for one in everyone}
         if mismatch := self._mismatches.find(ranks):
-            yield mismatch
+            yield causes.behind(mismatch)
+        elif late := causes.too_late():
+            yield late
         elif vanished and len(fates["vanished"]) < len(everyone):
             yield causes.vanished(vanished)
         elif fates["finished"] and causes.victims:
@@ -134,7 +136,7 @@ class Endings(Analysis):
                     for rank in finding.ranks or ()
                     if rank in ranks and ranks[rank].life.fate == "finished"
                 ]
-                yield causes.left(gone) if gone else finding
+                yield causes.left(gone) if gone else causes.behind(finding)
             self._unknowns += launch.unknowns
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from otel_gpu._analysis import phrases
+from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import Result, Section, Text
 from otel_gpu._analysis.run import Analysis, Run
@@ -34,8 +34,10 @@ class Failure:
 
 class Failures(Analysis):
     def __init__(self) -> None:
-        # By name and type, and then by the span's id: the start, the rank, the error and the trace.
-        self._failed: dict[tuple[str, str], dict[int, tuple[int, int | None, str, str]]] = defaultdict(dict)
+        # By name, type and origin, and then by the span's id: the start, the rank, the error and the trace.
+        self._failed: dict[tuple[str, str, bool], dict[int, tuple[int, int | None, str, str]]] = defaultdict(
+            dict
+        )
         self._passed_on: set[tuple[int, str]] = set()  # a parent's id, and the type of its child's error
         self._errors: dict[str, str] = {}  # so that a message is kept once
 
@@ -43,12 +45,13 @@ class Failures(Analysis):
         if span.failed:
             error = phrases.cut(" ".join(span.error.split()), _MESSAGE_CHARACTERS)
             about = span.start, span.rank, self._errors.setdefault(error, error), span.trace_id
-            self._failed[span.name, span.error_type][span.id] = about
+            is_own = not stacks.PEER_ERROR.search(error)  # torch raises both kinds as RuntimeError
+            self._failed[span.name, span.error_type, is_own][span.id] = about
             self._passed_on.add((span.parent, span.error_type))
 
     def finish(self, run: Run) -> Result:
         found = []
-        for (name, kind), failed in self._failed.items():
+        for (name, kind, _), failed in self._failed.items():
             if own := [one for key, one in failed.items() if (key, kind) not in self._passed_on]:
                 ranks = sorted({one[1] for one in own if one[1] is not None})
                 found.append(Failure(name, len(own), ranks or None, *min(own, key=lambda one: one[0])[2:]))

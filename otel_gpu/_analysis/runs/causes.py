@@ -12,13 +12,16 @@ from functools import partial
 from otel_gpu._analysis import phrases, stacks
 from otel_gpu._analysis.advice import ADVICE
 from otel_gpu._analysis.results import Finding
-from otel_gpu._analysis.runs.last_seen import EXPORT_LAG_MS, STANDSTILL_MS, LastSeen
+from otel_gpu._analysis.runs.last_seen import EXPORT_LAG_MS, MIN_WAIT_MS, STANDSTILL_MS, LastSeen, parse_ranks
 from otel_gpu._model import names
 from otel_gpu._model.xids import PROGRAM_XIDS
 from otel_gpu._util.text import duration
 
 _SERVING = re.compile(
     r"asyncio[/\\]|gunicorn[/\\]|in (serve_forever|wait_for_termination|accept|\w+_busy_loop|run_event_loop)\n"
+)
+_HOST_MEMORY = re.compile(
+    r"\AMemoryError|killed by signal: Killed|DefaultCPUAllocator|Cannot allocate memory"
 )
 _NO_WORK = (names.GC_ROLE, names.COMPILE_ROLE, names.LOAD_ROLE, names.SAVE_ROLE)
 _cut = partial(phrases.cut, length=300)
@@ -46,7 +49,7 @@ class Causes:
         if began != life.error and not stacks.PEER_ERROR.search(began[1]):
             summary += f" That followed an earlier error{_at_line(began)}"
         advice = "Mend that error. The trace has its whole stack."
-        if life.error[1].startswith("MemoryError") or "killed by signal: Killed" in life.error[1]:
+        if _HOST_MEMORY.search(life.error[1]):
             advice = (
                 "The host has probably run out of memory. Check the job's limit, and what it keeps in RAM."
             )
@@ -61,6 +64,48 @@ class Causes:
         elif not life.error[1]:
             advice = "The program chose that status. The end of its output should say why."
         return self._finding("crash", summary + self._followers(), advice, alike, first, step, span)
+
+    def behind(self, found: Finding) -> Finding:
+        """A rank that left the others' path to handle an error, as in `finally: barrier()`, failed of that error."""
+        errors = {one: stacks.chain(stacks.thrown(one.report))[0] for one in self._everyone}
+        failed = [one for one, (_, text) in errors.items() if text and not stacks.PEER_ERROR.search(text)]
+        if not failed or not set(found.ranks or ()) <= {one.rank for one in failed}:
+            return found
+        first = min(failed, key=lambda one: one.life.steps)
+        alike = [one for one in failed if stacks.line(errors[one][0]) == stacks.line(errors[first][0])]
+        when, step = self._when(first)
+        summary = (
+            f"{self._who(alike)} failed{when}{',' * bool(when)}{_at_line(errors[first])} In handling that, "
+            f"{'they' if alike[1:] else 'it'} waited at {first.line} for ranks that were elsewhere."
+        )
+        advice = "Mend that error, and call no collective in `except` or `finally`: the other ranks never get there."
+        return self._finding("crash", summary, advice, alike, first, step)
+
+    def too_late(self) -> Finding | None:
+        """Ranks that came to a collective only once the others had given up on it, and then failed with them."""
+        ends = [
+            (one.gave_up[1] + one.life.offset, one.gave_up[0], one) for one in self._everyone if one.gave_up
+        ]
+        if not ends:
+            return None
+        deadline, wait, first = min(ends, key=lambda each: each[0])
+        since = wait.start + first.life.offset
+        entered = {one: at + one.life.offset for one in self._everyone if (at := one.entered(wait))}
+        # The rank that ends a wait by dying has not come at all, and a collective that fails at once has no latecomer.
+        is_whole = len(entered) >= (len(parse_ranks(wait.label.group_ranks)) or len(self._everyone))
+        late = [one for one, at in entered.items() if at > deadline]
+        if not (late and is_whole and deadline - since > MIN_WAIT_MS * 1e6):
+            return None
+        waiters = [one for one in entered if one not in late]
+        place = late[0].place_between(since - late[0].life.offset, entered[late[0]] - late[0].life.offset)
+        summary = (
+            f"{self._who(late)} came {duration((entered[late[0]] - since) / 1e6)} late to {wait.name}, "
+            f"where {self._who(waiters).lower()} had timed out by then."
+        ) + f" Meanwhile {'they were' if late[1:] else 'it was'} in {place}." * bool(place)
+        advice = (
+            "Share or shorten the work that only it does there, or give the process group a longer `timeout`."
+        )
+        return self._finding("hang", summary, advice, late, late[0], self._when(first)[1], wait.label.name)
 
     def dead_thread(self, some: Sequence[LastSeen]) -> Finding:
         record = some[0].life.dead_thread
@@ -81,7 +126,8 @@ class Causes:
         when, step = self._when(first)
         how, advice = (
             "exited normally",
-            "Give all ranks the same number of batches and the same reason to stop, or use DDP's `join()`.",
+            "Give all ranks the same number of batches and the same reason to stop, or use DDP's `join()`. "
+            "If it caught an error, the end of its output may show it.",
         )
         if first.life.fate == "terminated":
             how, advice = (

@@ -22,6 +22,8 @@ _COLLECTIVE = re.compile(
 EXPORT_LAG_MS = 2500
 #: A process that was stopped counts as stuck if it had stood still for this long.
 STANDSTILL_MS = 5000
+MIN_WAIT_MS = 2000
+MAX_RANKS = 2**20
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Wait:
     start: int
     trace_id: str
     failed: bool = False
+
+    @property
+    def name(self) -> str:
+        """Such as `all_reduce 5 of group 1`."""
+        name = self.label.name + ("" if self.sequence is None else f" {self.sequence}")
+        if self.label.peer is not None:
+            return f"{name} with rank {self.label.peer}"
+        return f"{name} of group {self.label.group}" if self.label.group else name
 
 
 @dataclass(eq=False)
@@ -61,6 +71,8 @@ class LastSeen:
     inside: str = ""  # the innermost span that it never left
     report: Span | None = None  # of a stall that did not end, or of SIGTERM
     failure: Span | None = None  # an error after which it did nothing more
+    #: The wait that failed or timed out, and when.
+    gave_up: tuple[Wait, int] | None = None
 
     @property
     def alive(self) -> bool:
@@ -110,6 +122,32 @@ class LastSeen:
                 return issued_at
         return stacks.line(self.stack)
 
+    def entered(self, wait: Wait) -> int | None:
+        """When its host came to another rank's collective."""
+        if (wait.sequence or 0) <= 0 or wait.label.pairwise or not (records := self.life.records):
+            return None
+        for one in map(records.__getitem__, records.notable_by_start):
+            label = records.labels[one.label]
+            if (one.number, label.group) == (wait.sequence, wait.label.group) and not label.pairwise:
+                return one.start
+        return None
+
+    def place_between(self, start: int, end: int) -> str:
+        """The line, the function or the span in which it spent most of that time, if one is known."""
+        for report in self.life.reports:
+            if start < report.end < end and (line := stacks.line(stacks.of(report))):
+                return f"`{line}`"
+        if not (records := self.life.records):
+            return ""
+        half, found = (end - start) / 2, ""
+        for one in records.by_start(self.last_step_end and min(start, self.last_step_end)):
+            if min(one.end, end) - max(one.start, start) > half:
+                found = records.labels[one.label].name
+            for frame, ms, _ in records.samples.get(one.id, ()) if one.end > start else ():
+                if ms * 1e6 > half:
+                    return frame
+        return found
+
 
 def _work_after(life: Life, start: int) -> Iterator[tuple[Record, str]]:
     """The spans that began later and were finished, with their roles. A stuck process still collects."""
@@ -126,6 +164,7 @@ def find(life: Life, failure: Span | None) -> LastSeen:
     unfinished: list[Record] = []
     progress = 0  # the start of the last step or wait that it finished
     progress_end = 0
+    last_wait: Record | None = None
     stalled = {hash(report.parent) for report in reports}
     labels = records.labels if records else []
     if records:
@@ -136,6 +175,7 @@ def find(life: Life, failure: Span | None) -> LastSeen:
         label = labels[record.label]
         if label.group:
             seen.passed.setdefault(label.group, 0)
+            last_wait = record if label.role == Role.WAIT else last_wait
         if record.state == State.OPEN or (record.state == State.FAILED and label.role != Role.WORK):
             unfinished.append(record)
             continue
@@ -181,8 +221,15 @@ def find(life: Life, failure: Span | None) -> LastSeen:
     if failure and failure.end >= progress_end:
         if not stacks.PEER_ERROR.search(f"{failure.attributes.get(names.ERROR_TYPE)} {failure.message}"):
             seen.failure = failure
-        elif not seen.wait:
-            seen.wait = Wait(label_of(failure), None, failure.start, failure.trace_id, failed=True)
+            return seen
+        seen.wait = seen.wait or Wait(label_of(failure), None, failure.start, failure.trace_id, failed=True)
+        if (
+            last_wait and last_wait.start >= failure.start
+        ):  # DDP's error surfaces in `backward`, around its wait
+            wait = Wait(labels[last_wait.label], last_wait.number, last_wait.start, last_wait.trace_id)
+            seen.gave_up = wait, failure.end
+    elif timeout and seen.wait:
+        seen.gave_up = seen.wait, timeout.end
     return seen
 
 
@@ -244,3 +291,11 @@ def _locate(seen: LastSeen, report: Span) -> None:
         seen.queued = wait if label.group and number is None else None
     elif label.role == Role.WAIT or _COLLECTIVE.match(name) or stacks.in_collective(stacks.of(report)):
         seen.wait = seen.wait or wait
+
+
+def parse_ranks(text: str) -> list[int]:
+    """From text such as `0-3,8`."""
+    ranks: list[int] = []
+    for first, last in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text):
+        ranks += range(int(first), int(last or first) + 1)[: MAX_RANKS - len(ranks)]
+    return ranks

@@ -11,6 +11,7 @@ from itertools import combinations, starmap
 from typing import NamedTuple
 
 from otel_gpu._analysis import phrases, stacks
+from otel_gpu._analysis.advice import SAME_ORDER
 from otel_gpu._analysis.model import Process, Span, amount
 from otel_gpu._analysis.results import Finding
 from otel_gpu._analysis.runs.last_seen import STANDSTILL_MS, LastSeen
@@ -21,9 +22,9 @@ _FAMILY = re.compile(
     r"(all_reduce|all_gather|all_to_all|reduce_scatter|reduce|broadcast|gather|scatter|barrier)(?!.*object)"
 )
 _USUAL = 100  # a call is usual if it is among this many before
-_ADVICE = (
-    "All ranks of a group must call the same collectives in the same order, with tensors of one size and type. "
-    "Pad them to a common shape, and look for a call behind an `if`."
+_SAME_TENSORS = (
+    "All ranks of a group must give a collective tensors of one size and type. Pad them to a common shape, "
+    "and look for a call behind an `if`."
 )
 
 
@@ -151,6 +152,7 @@ def _finding(
     )
     summary += "" if odd else " The spans do not tell which is wrong."
     trace_id, step = culprit.trace_id, culprit.open_step
+    advice = _SAME_TENSORS if one_operation else SAME_ORDER
     return Finding(
-        "collective_mismatch", summary, _ADVICE, trace_id, sorted(odd) or None, order[0].operation, step
+        "collective_mismatch", summary, advice, trace_id, sorted(odd) or None, order[0].operation, step
     )

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from otel_gpu._analysis import phrases
-from otel_gpu._analysis.advice import ADVICE
+from otel_gpu._analysis.advice import ADVICE, SAME_ORDER
 from otel_gpu._analysis.results import Finding
-from otel_gpu._analysis.runs.last_seen import EXPORT_LAG_MS, STANDSTILL_MS, LastSeen, Wait
+from otel_gpu._analysis.runs.last_seen import (
+    EXPORT_LAG_MS,
+    MAX_RANKS,
+    MIN_WAIT_MS,
+    STANDSTILL_MS,
+    LastSeen,
+    Wait,
+    parse_ranks,
+)
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
-_MAX_RANKS = 2**20
-_MIN_WAIT_MS = 2000
 _TAKE_STACK = "Take that rank's stack while it hangs, with `py-spy dump --pid PID`."
 
 
 class Launch:
     def __init__(self, ranks: dict[int, LastSeen], size: int) -> None:
-        self._ranks, self._size = ranks, min(size, _MAX_RANKS)
+        self._ranks, self._size = ranks, min(size, MAX_RANKS)
         self._usual_ms = max(one.usual_step_ms for one in ranks.values())
         self._limit_ms = max(
-            _MIN_WAIT_MS, 2 * self._usual_ms, 2 * max(one.longest_wait_ms for one in ranks.values())
+            MIN_WAIT_MS, 2 * self._usual_ms, 2 * max(one.longest_wait_ms for one in ranks.values())
         )
         self.unknowns: list[str] = []
         #: The ranks that wait, by the collective.
@@ -101,7 +106,7 @@ class Launch:
         """The ranks that have to come before these can go on."""
         wait, here = _wait(waiters[0]), {one.rank for one in waiters}
         group = wait.label.group
-        members: Iterable[int] = _parse_ranks(wait.label.group_ranks)
+        members: Iterable[int] = parse_ranks(wait.label.group_ranks)
         if wait.label.peer is not None:
             members = [wait.label.peer]
         elif not members:
@@ -173,10 +178,6 @@ class Launch:
 
         sides.sort(key=conformity)
         odd, rest = sides[0], sides[-1]
-        advice = (
-            "All ranks of a group must call the same collectives in the same order. Look for one behind an `if`, "
-            "a `continue` or a loader that is shorter on one rank."
-        )
         if conformity(odd) == conformity(sides[1]):
             each = [
                 f"{phrases.ranks([one.rank for one in side])} in {_name(side)}{_at(side[0])}"
@@ -186,7 +187,7 @@ class Launch:
                 f"The ranks {_have_waited(rest * 2)} for each other: "
                 f"{phrases.listed(each)}. The spans do not tell which is wrong."
             )
-            return self._finding("hang", summary, advice, None, rest)
+            return self._finding("hang", summary, SAME_ORDER, None, rest)
         ranks = [one.rank for one in odd]
         rest = next(
             (side for side in reversed(sides) if side is not odd and ranks[0] in self._missing(side)), rest
@@ -197,7 +198,7 @@ class Launch:
         )
         if len(odd) == len(rest) and rest[0].line:
             summary += f" The other side is at {rest[0].line}."
-        return self._finding("hang", summary, advice, ranks, rest)
+        return self._finding("hang", summary, SAME_ORDER, ranks, rest)
 
     def _key_of(self, rank: int) -> tuple[object, ...] | None:
         if (one := self._ranks.get(rank)) is None or (wait := one.wait) is None:
@@ -334,12 +335,7 @@ def _wait(one: LastSeen) -> Wait:
 
 
 def _name(waiters: list[LastSeen]) -> str:
-    """Such as `all_reduce 5 of group 1`."""
-    wait = _wait(waiters[0])
-    name = wait.label.name + ("" if wait.sequence is None else f" {wait.sequence}")
-    if wait.label.peer is not None:
-        return f"{name} with rank {wait.label.peer}"
-    return f"{name} of group {wait.label.group}" if wait.label.group else name
+    return _wait(waiters[0]).name
 
 
 def _have_waited(waiters: list[LastSeen]) -> str:
@@ -393,11 +389,3 @@ def _place(one: LastSeen) -> str:
     if one.line and one.inside:
         return f"in `{one.line}`, inside {one.inside}"
     return f"in `{one.line}`" if one.line else f"in {one.inside}" if one.inside else ""
-
-
-def _parse_ranks(text: str) -> list[int]:
-    """From text such as `0-3,8`."""
-    ranks: list[int] = []
-    for first, last in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text):
-        ranks += range(int(first), int(last or first) + 1)[: _MAX_RANKS - len(ranks)]
-    return ranks

@@ -67,13 +67,16 @@ def _of_exit(code: object, handled: BaseException | None, stack: list[frames.Pla
     return Cause("SIGTERM" if _answers_sigterm(stack) else "exit", status, message, frames.as_text(stack))
 
 
+def error_behind_wait(thread: int | None) -> Exception | None:
+    """The error that it handles while it waits for the other ranks, as in `finally: barrier()`."""
+    error = frames.error_handled_by(thread)
+    waits = any(each.module == "torch.distributed.distributed_c10d" for each in frames.of_thread(thread))
+    return error if waits and isinstance(error, Exception) and failures.is_failure(error) else None
+
+
 def of_sigterm(stack: str) -> Cause:
-    """A rank that waits for the others while it handles an error, as in `finally: barrier()`, died of that error."""
-    error = frames.error_handled_by(main := threading.main_thread().ident)
-    modules = [each.module for each in frames.of_thread(main)]
-    if isinstance(error, Exception) and "torch.distributed.distributed_c10d" in modules:
-        return _of_error(error)
-    return Cause("SIGTERM", stack=stack)
+    error = error_behind_wait(threading.main_thread().ident)
+    return Cause("SIGTERM", stack=stack) if error is None else _of_error(error)
 
 
 class _Call:

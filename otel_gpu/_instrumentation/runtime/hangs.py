@@ -18,7 +18,7 @@ from typing import NamedTuple
 from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._compat import flight_recorder, process_groups
-from otel_gpu._core import active, components, lifecycle, outputs, ranks, watchdog
+from otel_gpu._core import active, components, failures, lifecycle, outputs, ranks, watchdog
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._cuda.devices import devices
 from otel_gpu._instrumentation.base import EVERY_ENTRY, Instrumentation
@@ -227,8 +227,10 @@ class Hangs(Instrumentation, outputs.Output):
     def _export(self, name: str, place: _Place) -> None:
         step = self._last_step and self._last_step.step
         known: dict[str, AttributeValue] = {} if step is None else {names.LAST_STEP: step}
-        stack = watchdog.stack_of(self._thread)
-        watchdog.export(name, self._progress_ns, place.span, stack, known | place.attributes)
+        stack, error = watchdog.stack_of(self._thread), exits.error_behind_wait(self._thread)
+        failure = None if error is None else failures.describe(error)
+        del error  # its frames hold tensors
+        watchdog.export(name, self._progress_ns, place.span, stack, known | place.attributes, failure)
 
 
 def _is_in_collective(place: _Place) -> bool:

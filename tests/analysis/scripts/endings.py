@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,11 @@ class Net(torch.nn.Linear):
         return super().forward(x)
 
 
+def upload():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as on another host, whose launcher knows nothing yet
+    time.sleep(7)
+
+
 def train():
     global step
     loader = torch.utils.data.DataLoader(torch.randn(32, 16), 4, num_workers=int("workers" in faults))
@@ -43,6 +49,10 @@ def train():
                 os.kill(os.getpid(), signal.SIGTERM)
             if "leave" in faults:
                 sys.exit()
+            if any(each.startswith("late") for each in sys.argv):
+                dist.set_timeout(timedelta(seconds=3))
+            if "late" in faults:
+                upload()
 
 
 if any(each.startswith("lock") for each in sys.argv):
