@@ -85,7 +85,7 @@ class Receiver:
         self._stops += [server.shutdown, server.server_close]
         return f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
 
-    def grpc(self, tls=None, options=()):
+    def grpc(self, tls=None, options=(), compression=None):
         import grpc
         from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
@@ -107,7 +107,7 @@ class Receiver:
                 return receiver._take(request)
 
         options = [*options, ("grpc.max_receive_message_length", self.max_bytes)]
-        server = grpc.server(ThreadPoolExecutor(8), options=options)
+        server = grpc.server(ThreadPoolExecutor(8), options=options, compression=compression)
         service.add_TraceServiceServicer_to_server(Servicer(), server)
         if tls:
             certificate, key = (path.read_bytes() for path in tls)
