@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from otel_gpu._compat import falls_back
+from otel_gpu._util import frames
 
 _OVERDUE_S = 0.02
 _UNSEEN = "blocked event loops will not be seen"
@@ -21,6 +22,15 @@ def current_task_id() -> int:
     """0 outside a loop. Every span asks, so it calls neither of its neighbours then."""
     loop = (module := sys.modules.get("_asyncio")) and module._get_running_loop()
     return id(task_of(loop)) if loop else 0
+
+
+@falls_back(None, _UNSEEN)
+def running_on(thread: int | None) -> Any:
+    """Another thread's loop, or None. The frame that runs it holds it, or its `Runner`."""
+    frame = frames.outermost(thread, "asyncio.runners", "asyncio.base_events")
+    variables = frame.f_locals if frame else {}
+    holder = variables.get("runner") or variables.get("self") or variables.get("loop")
+    return getattr(holder, "_loop", holder)
 
 
 def task_of(loop: Any) -> Any:

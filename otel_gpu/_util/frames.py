@@ -70,8 +70,10 @@ def _walk(thread: int | None) -> Iterator[FrameType]:
     return takewhile(bool, accumulate(chain(_entry(sys._current_frames, thread), repeat("f_back")), getattr))
 
 
-def outermost(thread: int | None) -> FrameType | None:
-    return next(reversed(at_once(_walk(thread))), None)
+def outermost(thread: int | None, *modules: str) -> FrameType | None:
+    """Of all its frames, or of those of these modules."""
+    found = reversed(at_once(_walk(thread)))
+    return next((each for each in found if not modules or each.f_globals.get("__name__") in modules), None)
 
 
 def of_thread(thread: int | None) -> list[Place]:

@@ -83,6 +83,34 @@ def side_by_side(work, seed):
     return served(work, gap_ms=30, workers=99, queue=None, seed=seed)
 
 
+def pools(slow, seed):
+    """Host c takes the long inputs."""
+
+    def spans(n, host, low, high):
+        def work(_, rng):
+            tokens = rng.randint(low, high)
+            return (20 + tokens / 10) * (1.6 if host == slow else 1), {"tokens": tokens}
+
+        return request(
+            served(work, count=180, gap_ms=66, workers=99, queue=None, seed=6 * seed + 2 * n), host=host
+        )
+
+    return [spans(0, "a", 50, 400), spans(1, "b", 50, 400), spans(2, "c", 900, 1500)]
+
+
+def with_deadline(seed):
+    """Most of it goes to the queue, and it strikes in the work."""
+    spans, cancelled = served(count=100, gap_ms=100, seed=2 * seed), {"otel_gpu.cancelled": True}
+    for n in range(20):
+        failure = {"status": {"code": 2, "message": "TimeoutError: "}, "more": {"error.type": "TimeoutError"}}
+        spans.append(call := span("request", 500 * n, 500, **failure))
+        spans += [
+            span("queue", 500 * n, 490, parent=call),
+            span("infer", 500 * n + 490, 10, parent=call, more=cancelled),
+        ]
+    return spans
+
+
 CUBLAS = ("RuntimeError", "CUBLAS_STATUS_EXECUTION_FAILED")
 #: What is planted, the only finding's kind, and a pattern for its summary.
 FAULTS = {
@@ -187,6 +215,12 @@ FAULTS = {
         "slow_replica",
         r"On host b, of 3 replicas.* [34]\.\d times as long: .* more goes to infer",
     ),
+    "a slow host beside one that takes the long inputs": (
+        lambda seed: pools("b", seed),
+        "slow_replica",
+        r"On host b, of 3 replicas.* 1\.[5-7] times as long",
+    ),
+    "a deadline that the queue uses up": (with_deadline, "errors", r"in queue: TimeoutError\. "),
     "a deploy": (
         deploy,
         "slowdown",
@@ -312,6 +346,62 @@ def test_an_evaluation_lasts_until_the_gpu_has_done_its_calls(saved):
     assert "latency p50 41.0 ms" in cli("report", saved(spans)).out
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_host_that_takes_the_long_inputs_is_not_slow(saved, seed):
+    assert report(saved(pools(None, seed)))["findings"] == []
+
+
+def test_bursts_that_drain_in_an_idle_service_are_no_overload(saved):
+    spans = [one for n in range(8) for one in served(count=20, gap_ms=0.1, workers=2, start=2000 * n)]
+    assert "overload" not in [one["kind"] for one in report(saved(spans))["findings"]]
+
+
+def test_a_short_queue_that_refuses_what_it_cannot_hold_is_overload(saved):
+    spans, refusal = [], {"status": {"code": 2, "message": "busy"}, "more": {"error.type": "Busy"}}
+    for n in range(400):  # four workers take 50 ms for a call, and twice as many calls come as they serve
+        spans.append(call := span("request", at := 12.5 * n, 165))
+        spans += [span("queue", at, 115, parent=call), span("infer", at + 115, 50, parent=call)]
+        spans.append(span("request", at + 6, 0.1, **refusal))
+    assert [one["kind"] for one in report(saved(spans))["findings"]] == ["errors", "overload"]
+
+
+def test_retries_have_their_whole_rate_and_explain_the_slow_calls(saved):
+    spans, failure = [], {"status": {"code": 2, "message": "reset"}, "more": {"error.type": "OSError"}}
+    for n in range(200):
+        retries, fails = n % 5 == 2, n % 50 == 0
+        spans.append(call := span("request", 300 * n, 20 + 200 * retries, **failure if fails else {}))
+        spans += [span("fetch", 300 * n, 5, parent=call, **failure)] * (retries or fails)
+        spans += [span("fetch", 300 * n + 10 + 200 * retries, 5, parent=call)] * (not fails)
+    said = " ".join(one["summary"] for one in report(saved(spans))["findings"])
+    assert "44 of 240 calls of fetch failed (18.3%), though after 40 the requests went on" in said
+    assert "they have an error in fetch that they get over" in said
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+@pytest.mark.parametrize(("stuck", "is_hang"), [(50, True), (2, False)])
+def test_calls_that_pile_up_while_none_ends_are_a_hang(saved, stuck, is_hang, is_alive):
+    spans, more = served(count=100, gap_ms=50, shape="even"), {"otel_gpu.role": "process"}
+    if is_alive:
+        lists = {"spans": ["request", "infer"], "counts": [stuck] * 2, "ms": [15_000] * 2}
+        more |= {f"otel_gpu.process.open_{key}": value for key, value in lists.items()}
+    for at in range(5000, 5000 + 50 * stuck * (not is_alive), 50):
+        spans.append(call := span("request", at, 20_000 - at, more={"otel_gpu.unfinished": True}))
+        spans.append(span("infer", at + 1, 19_999 - at, parent=call, more={"otel_gpu.unfinished": True}))
+    found = report(saved([*spans, span("otel_gpu.process.heartbeat", 20_000, 0, more=more)]))
+    hangs = [one["summary"] for one in found["findings"] if one["kind"] == "hang"]
+    (said,) = hangs if is_hang else [one for one in found["unknowns"] if "wait for work" in one and not hangs]
+    assert f"with {stuck} calls open for up to 15.0 s, in infer" in said
+
+
+def test_long_calls_whose_parts_go_on_ending_are_no_hang(saved):
+    spans = served(count=100, gap_ms=50, shape="even")
+    for at in range(5000, 6000, 50):
+        spans.append(call := span("request", at, 20_000 - at, more={"otel_gpu.unfinished": True}))
+        spans.append(span("token", 19_000, 20, parent=call))
+    record = span("otel_gpu.process.heartbeat", 20_000, 0, more={"otel_gpu.role": "process"})
+    assert "hang" not in [one["kind"] for one in report(saved([*spans, record]))["findings"]]
+
+
 def test_the_report_opens_with_the_traffic(saved):
     def work(n, rng):
         return 100, {"gen_ai.usage.output_tokens": 30, "generation.first_token_ms": 12.0}
@@ -321,7 +411,7 @@ def test_the_report_opens_with_the_traffic(saved):
     assert (figures["count"], figures["errors"], figures["first_token_ms"]["p50"]) == (200, 1, 12)
     assert (figures["per_second"], figures["tokens_per_second"]) == pytest.approx((2, 60), rel=0.01)
     assert re.fullmatch(
-        r"request: 200 calls, 2.01 a second, 1 failed \(0.5%\), latency p50 10\d ms and p95 1\d\d ms, "
+        r"request: 200 calls, 2.01 a second, 1 failed \(0.5%\), latency of the others p50 10\d ms and p95 1\d\d ms, "
         r"first token p50 12.0 ms and p95 12.0 ms, 59.9 tokens a second\.",
         cli("report", saved(spans)).out.splitlines()[1],
     )

@@ -186,6 +186,47 @@ asyncio.run(main())
     assert 10 <= [block["attributes"]["code.function.name"] for block in blocks].count("look_up") <= 30
 
 
+@pytest.mark.parametrize("run", ["asyncio.run", "asyncio.new_event_loop().run_until_complete"])
+def test_the_main_loop_is_watched_although_all_spans_are_on_other_threads(programs, run):
+    code = f"""
+def fetch(): time.sleep(0.6)
+
+@otel_gpu.span
+def predict(): time.sleep(0.1)
+
+async def main():
+    for _ in range(15):
+        await asyncio.to_thread(predict)
+    asyncio.get_running_loop().call_soon(int)
+    fetch()
+    await asyncio.sleep(0.1)
+
+{run}(main())
+"""
+    programs.run(START + code)
+    blocks = named(spans_in(programs.folder, records=True), "otel_gpu.blocked_loop")
+    assert "fetch" in [block["attributes"]["code.function.name"] for block in blocks]
+
+
+def test_a_heartbeat_counts_the_calls_that_stay_open(programs):
+    code = """
+async def request():
+    with otel_gpu.span("request"), otel_gpu.span("infer"):
+        await asyncio.sleep(11.5)
+
+async def main():
+    await asyncio.gather(request(), request())
+
+asyncio.run(main())
+"""
+    programs.run(START + code)
+    beat = named(spans_in(programs.folder, records=True), "otel_gpu.process.heartbeat")[0]["attributes"]
+    assert [beat[f"otel_gpu.process.open_{key}"] for key in ("spans", "counts")] == [
+        ["request", "infer"],
+        [2, 2],
+    ]
+
+
 def test_reading_a_threads_stack_keeps_none_of_its_variables_alive():
     class Tensor: ...
 

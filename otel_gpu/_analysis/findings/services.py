@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from otel_gpu._analysis.model import Process, Span
 from otel_gpu._analysis.results import Block, Curves, Finding, Result, Section, Text
 from otel_gpu._analysis.run import Analysis, Run
-from otel_gpu._analysis.service import errors, loops, queues, sizes, tails, traffic
+from otel_gpu._analysis.service import errors, loops, queues, sizes, tails, traffic, unanswered
 from otel_gpu._analysis.service.calls import MIN_CALLS, Account, Call, Route, by_process
 from otel_gpu._analysis.service.changes import Changes
 from otel_gpu._analysis.service.notes import Notes
@@ -66,12 +66,18 @@ class Services(Analysis):
             weight = min(1, sum(one.route.times) / max(1e-3, total_ms))
             weighted = (dataclasses.replace(each, share=(each.share or 0) * weight) for each in own)
             findings += [each for each in weighted if (each.share or 0) >= _MIN_SHARE]
+        is_explained = any(one.kind in ("hang", "crash") for one in run.findings)
+        lives = [life for attempt in run.attempts[-1:] for life in attempt.members if not is_explained]
+        stuck = list(unanswered.judge(lives))[:_DRAWN]
+        findings += (one for one in stuck if isinstance(one, Finding))
         figures = [traffic.figures(one.route, one.spread, one.fit) for one in requests]
         blocks: list[Block] = []
         for one, known in zip(requests[:_DRAWN], figures, strict=False):
             blocks += [Text(known.notes), Curves(list(traffic.curves(one.route, one.spread)))]
         section = Section("requests", "Requests", blocks) if blocks else None
-        return Result(findings, section, json={"requests": figures or None})
+        return Result(
+            findings, section, [one for one in stuck if isinstance(one, str)], {"requests": figures or None}
+        )
 
 
 def _judge(account: Account) -> tuple[list[_Judged], list[Call]]:

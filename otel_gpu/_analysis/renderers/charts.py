@@ -39,7 +39,8 @@ class Line:
     def __init__(self, curve: Curve) -> None:
         self._points, self._by_time = sorted(curve.points), isinstance(curve, OverTime)
         self.label = number if self._by_time and curve.unit == "plain" else _UNITS[curve.unit]
-        self.first, self.last = self._points[0][0], self._points[-1][0]
+        ends = self._points[0][0], self._points[-1][0]
+        self.first, self.last = curve.axis if isinstance(curve, OverTime) else ends
         finite = [point for point in self._points if math.isfinite(point[1])]
         self.highest = max(finite, key=lambda point: point[1], default=None)
         self.high = self.highest[1] if self.highest else 0

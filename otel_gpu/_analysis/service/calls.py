@@ -28,6 +28,8 @@ _QUEUE = re.compile(
     r"(?<![a-z])(queue(d|ing)?|lock|semaphore|acquire|pending|admission)(?![a-z])|^wait(ing)?$", re.I
 )
 _SUMMED = (names.INPUT_TOKENS, names.OUTPUT_TOKENS, ELEMENTS)
+#: The trait of a call that ended well, for the name of a span in it that failed.
+CAUGHT = "otel_gpu.caught"
 _BEFORE_WORK = "a queue with no span"
 _MOST_PARTS, _FIRST_STAYS = 2000, 10
 _EMPTY_QUEUE_NS = 10**6
@@ -236,9 +238,11 @@ class Account:
         return self._labels[record.label].name
 
     def stuck_in(self, record: Record) -> str:
-        """The name of the innermost span in it that was cancelled, as by a timeout, or else its own."""
-        cancelled = (part for part in self._inside(record) if part[1].id in self.notes.cancelled)
-        return self.name(max(cancelled, default=(0, record))[1])
+        """Its name or, if a timeout cancelled spans in it, that of the innermost one which had most of its time."""
+        inside = self._inside(record)
+        if not any(one.id in self.notes.cancelled for _, one, _ in inside):
+            return self.name(record)
+        return self.name(max(part for part in inside if part[1].host_ms >= record.host_ms / 2)[1])
 
     def failures(self) -> Iterator[tuple[Record, Record, Process]]:
         """Each failure's outermost span and its innermost. Requests that are cancelled late have timed out."""
@@ -254,10 +258,10 @@ class Account:
                     failed = (part for part in self._inside(record) if part[1].state == State.FAILED)
                     yield record, max(failed)[1], self._process(place)
 
-    def starts_like(self, record: Record) -> list[int]:
-        """Of all spans of its name, in order."""
+    def like(self, record: Record) -> Iterator[Record]:
+        """All spans of its name."""
         key = self._keys[record.label]
-        return sorted(one.start for _, one in self._all() if self._keys[one.label] == key)
+        return (one for _, one in self._all() if self._keys[one.label] == key)
 
     def _inside(self, record: Record) -> list[_Part]:
         """It and its descendants, the outermost first."""
@@ -332,6 +336,8 @@ class Account:
                 name = f"the linked {name}" if batch == name else f"{name} in the linked {batch}"
             ms = one.host_ms if self._labels[one.label].overlapped else one.ms
             call.parts[depth, name] = call.parts.get((depth, name), 0) + ms
+            if one.state == State.FAILED:
+                call.traits[CAUGHT] = name
             if role in _CAUSES and role not in PAUSES:
                 call.causes[role] = min(call.ms, call.causes.get(role, 0) + one.host_ms)
         # The first span to reach the GPU waits for other calls' work. Later ones wait for this call's own.

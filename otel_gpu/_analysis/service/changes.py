@@ -16,6 +16,7 @@ from otel_gpu._util.text import duration
 
 SLOWER, _MIN_EXTRA_MS = 1.2, 2.0
 _MOST_REPLICAS = 500
+_ALIKE = 1.5  # the ratio within which inputs count as of one size
 
 
 class Changes:
@@ -45,7 +46,13 @@ class Changes:
         factor, floor = (high[len(high) // part] / max(1e-9, low[len(low) // part]) for part in (2, 10))
         extra_ms = (median(high) - median(low)) * median(call.expected for call in slow)
         evidence = odds.more_above((median(high) + median(low)) / 2, high, low)
-        is_real = factor >= SLOWER and floor >= 1.1 and extra_ms >= _MIN_EXTRA_MS
+        # The further apart their sizes are, the less the fit can be trusted to bridge them.
+        small, large = sorted(median(call.expected for call in calls) for calls in (slow, usual))
+        is_real = (
+            factor >= SLOWER * max(1, math.sqrt(large / small / _ALIKE))
+            and floor >= 1.1
+            and extra_ms >= _MIN_EXTRA_MS
+        )
         return factor if is_real and evidence > 3 * odds.SURE else 0
 
     def _finding(
@@ -61,7 +68,8 @@ class Changes:
             for calls in (slow, usual)
         )
         expected, (part, ms) = median(call.expected for call in slow), where(*whole)
-        summary += f" take {duration(expected * high / low)} against {duration(expected)}"
+        waits = any(call.queue for call in slow)  # which are left out
+        summary += f" {'work for' if waits else 'take'} {duration(expected * high / low)} against {duration(expected)}"
         summary += f", {high / low:.1f} times as long{f': {duration(ms)} more goes to {part}' * bool(part)}."
         lost = 0.0
         for call in filter(has, self._everyone):
@@ -93,14 +101,18 @@ class Changes:
             if not 1 < len(groups) <= _MOST_REPLICAS:
                 continue
             ranked = sorted(groups, key=lambda name: median(map(self._factor, groups[name])))
-            usual = [call for name in ranked[: len(ranked) // 2] for call in groups[name]]
-            slow = []
-            for name in ranked[len(ranked) // 2 :]:
+            size = {name: median(call.expected for call in own) for name, own in groups.items()}
+            slow, usual = list[str](), list[Call]()
+            for name in ranked:
+                peers = [one for one in ranked if 1 / _ALIKE < size[one] / size[name] < _ALIKE]
+                peers = peers if peers[1:] else ranked
+                if name in (faster := peers[: len(peers) // 2]):
+                    continue
                 # A replica that was there only while all were slow is not to blame.
-                own = groups[name]
-                meanwhile = [call for call in usual if own[0].start <= call.start <= own[-1].end]
-                if self._slower(own, meanwhile if meanwhile[MIN_CALLS:] or place is _process else usual):
-                    slow.append(name)
+                own, theirs = groups[name], [call for one in faster for call in groups[one]]
+                meanwhile = [call for call in theirs if own[0].start <= call.start <= own[-1].end]
+                if self._slower(own, meanwhile if meanwhile[MIN_CALLS:] or place is _process else theirs):
+                    slow, usual = [*slow, name], theirs
             if slow:
                 summary = f"On {phrases.listed(slow)}, of {len(groups):,} replicas, calls of {usual[0].name}"
                 advice = "Take it out of service, and look at its card, its neighbours on the host and its settings."

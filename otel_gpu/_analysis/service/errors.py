@@ -30,8 +30,13 @@ def findings(account: Account) -> Iterator[Finding]:
         if not (key and key[1].endswith("OutOfMemoryError")):  # that is a finding of its own
             kinds[account.name(outer), account.stuck_in(inner), key].append(outer)
     for (name, place, key), failed in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_KINDS]:
+        starts = sorted(one.start for one in account.like(failed[0]))
+        caught = len(failed) * (name.partition(" (")[0] not in requests)
+        if caught:  # its rate counts those too that ended their request
+            ids, own_key = {one.id for one in failed}, notes.errors.get(failed[0].id)
+            fatal = (one for one in account.like(failed[0]) if one.id not in ids)
+            failed += (one for one in fatal if own_key and notes.errors.get(one.id) == own_key)
         failed.sort()
-        starts, caught = account.starts_like(failed[0]), name.partition(" (")[0] not in requests
         first, last = _stretch([one.start for one in failed], starts)
         count = bisect_right(starts, last) - bisect_left(starts, 0 if first is None else failed[first].start)
         during = len(failed) - (first or 0)
@@ -49,8 +54,12 @@ def findings(account: Account) -> Iterator[Finding]:
         summary = (
             f"{len(failed):,} of {len(starts):,} calls of {name} failed ({len(failed) / len(starts):.1%})"
         )
-        summary += f", in {place}" * (place != name) + ", though their requests went on" * caught
-        summary += f": {phrases.cut(error, _MESSAGE_CHARACTERS).rstrip('.')}."
+        summary += f", in {place}" * (place != name)
+        if caught:
+            summary += (
+                f", though {'their' if caught == len(failed) else f'after {caught:,} the'} requests went on"
+            )
+        summary += f": {phrases.cut(error, _MESSAGE_CHARACTERS).rstrip('.: ')}."
         if first is None:
             summary += f" The first was at {since}."
         else:
@@ -61,7 +70,7 @@ def findings(account: Account) -> Iterator[Finding]:
         for field, title in (("host", "on host"), ("version", "with service.version")):
             own, all_ = (
                 {getattr(one, field) for one in each}
-                for each in (map(processes.get, failed), account.serving)
+                for each in (filter(None, map(processes.get, failed)), account.serving)
             )
             if len(own) == 1 < len(all_) and (len(failed) - 1) * math.log(len(all_)) > 1.5 * odds.SURE:
                 summary += f" All were {title} {own.pop()}."

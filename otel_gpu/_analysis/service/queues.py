@@ -32,8 +32,9 @@ def infer_waits(calls: Sequence[Call], others: Iterable[Route]) -> str:
             alone, worker = min(alone, median(other.times)), other.name
     if worker or (fmean(b.end > a.end - alone / 2 for a, b in pairs) >= 0.9 and _crowds_wait(calls)):
         for own in by_process(calls):
+            least = alone if worker else min(call.ms for call in own)
             for ahead, call in pairwise(sorted(own, key=lambda call: call.end)):
-                call.wait = max(0, min(call.ms - alone, ahead.end - call.start))
+                call.wait = max(0, min(call.ms - least, ahead.end - call.start))
             for call in own if worker else ():
                 call.queue = f"the queue for {worker}"
     else:
@@ -52,11 +53,11 @@ def _crowds(calls: Sequence[Call]) -> list[int]:
 
 def _crowds_wait(calls: Sequence[Call]) -> bool:
     """Whether calls take longer when many are ahead. Equal calls that run side by side end in order too."""
-    met = sorted(
-        pair
-        for own in by_process(calls)
-        for pair in zip(_crowds(own), (call.ms for call in own), strict=True)
-    )
+    met: list[tuple[int, float]] = []
+    for own in by_process(calls):  # a replica with longer calls has more of them open, queue or not
+        usual = max(1e-3, median(call.ms for call in own))
+        met += zip(_crowds(own), (call.ms / usual for call in own), strict=True)
+    met.sort()
     alone = max(1, bisect_left(met, (1, 0)))
     crowded = met[max(alone, len(met) * 9 // 10) :]
     return median([ms for _, ms in crowded] or [0]) >= 1.25 * median(ms for _, ms in met[: max(3, alone)])
@@ -95,12 +96,15 @@ def overload(route: Route, calls: Sequence[Call], everyone: Iterable[Call], work
     rise = [call for call in ahead if call.process == worst.process and call.start <= worst.start]
     grows = len(rise) >= MIN_CALLS and worst.wait >= 2 * median(call.wait for call in rise[: len(rise) // 5])
     usual = typical(list(ahead))
-    if not grows and usual.wait < 2.5 * work:
+    # A queue that is bounded by refusals or deadlines stays short.
+    first, last = min(call.start for call in ahead), max(call.start for call in ahead)
+    lost = sum(first <= start <= last for start in (*route.failed, *route.cancelled))
+    if not (grows or usual.wait >= 2.5 * work or lost >= len(ahead) / 5) or _drains(worst, calls):
         return None
     share = sum(call.wait for call in calls) / sum(call.ms for call in calls)
     summary = f"Calls of {worst.name} arrive faster than they are served"
     since = min(call.end for call in rise)
-    if grows and worst.start > rise[0].start and worst.end > since:
+    if (grows or lost) and worst.start > rise[0].start and worst.end > since:
         own = [call for call in calls if call.process == worst.process]
         lost = sum(rise[0].start < start <= worst.start for start in (*route.failed, *route.cancelled))
         came = sum(rise[0].start < call.start <= worst.start for call in own) + lost * len(own) / len(calls)
@@ -113,11 +117,25 @@ def overload(route: Route, calls: Sequence[Call], everyone: Iterable[Call], work
         f"{f'in {worst.queue}' if worst.queue else 'spent behind earlier calls'}, where the wait "
         f"{'grows to' if grows else 'reaches'} {duration(worst.wait)}."
     )
-    if (began := min(call.start for call in ahead)) > route.first + (route.last - route.first) / 5:
-        summary += f" That began at {moment(began)}."
+    if first > route.first + (route.last - route.first) / 5:
+        summary += f" That began at {moment(first)}."
     advice = "Add workers or replicas, batch the calls, or refuse new ones when the queue is long."
     span = next((name for _, name in worst.parts if name == worst.queue), worst.name)
     return Finding("overload", summary, advice, worst.trace_id, None, span, None, share)
+
+
+def _drains(worst: Call, calls: Sequence[Call]) -> bool:
+    """Whether its queue is one of many bursts, between which the process is mostly idle."""
+    own = [call for call in calls if call.process == worst.process]
+    busy = [max(call.end for call in one) - one[0].start for one in episodes(own)]
+    return sum(busy) < (own[-1].end - own[0].start) / 2 and max(busy) < sum(busy) / 3
+
+
+def is_burst(waits: Sequence[list[Call]], calls: Sequence[Call]) -> bool:
+    """Whether those that waited came more densely than calls do in general."""
+    gaps = [b.start - a.start for one in waits for a, b in pairwise(one)]
+    usual = [b.start - a.start for own in by_process(calls) for a, b in pairwise(own)]
+    return bool(gaps) and fmean(gaps) < fmean(usual) / 1.5
 
 
 def holders(episodes: Sequence[list[Call]], calls: Sequence[Call], everyone: Iterable[Call]) -> list[Call]:

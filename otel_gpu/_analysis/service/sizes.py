@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, combinations, combinations_with_replacement, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
@@ -20,6 +20,7 @@ _NO_SIZE = re.compile(
 )
 _FITTED, _SLOWEST, _KEYS, _TERMS = 300, 20, 6, 3
 _Size = tuple[str, ...]  # an attribute, or several that are multiplied
+_Pairs = Iterable[tuple[int, int]]  # of calls, by their positions
 
 
 class Fit(NamedTuple):
@@ -45,6 +46,8 @@ def fit(calls: Sequence[Call]) -> Fit:
     slowest = sorted(calls, key=lambda call: call.work)[-_SLOWEST:]
     some = list(dict.fromkeys([*calls[:: 1 + len(calls) // _FITTED], *slowest]))
     works = [call.work for call in some]
+    in_order = sorted(range(len(some)), key=lambda at: (some[at].process, some[at].start))
+    neighbours = [(a, b) for a, b in pairwise(in_order) if some[a].process == some[b].process]
     common = Counter(key for call in some for key in call.traits)
     keys = [key for key, count in common.items() if count >= 0.9 * len(some) and _is_size(key, calls)][:_KEYS]
     sizes: list[_Size] = [*((key,) for key in keys), *combinations_with_replacement(keys, 2)]
@@ -60,7 +63,7 @@ def fit(calls: Sequence[Call]) -> Fit:
         for size, rate in rates.items():
             left = [ms - rate * value for ms, value in zip(left, values[size], strict=True)]
         for size in [*reversed(rates)] * len(rates):
-            change = max(-rates[size], _slope(values[size], left))
+            change = max(-rates[size], _slope(values[size], left, neighbours))
             left = [ms - change * value for ms, value in zip(left, values[size], strict=True)]
             rates[size] += change
         return Fit(max(0, median(left)), {size: rate for size, rate in rates.items() if rate})
@@ -91,10 +94,24 @@ def _is_size(key: str, calls: Sequence[Call]) -> bool:
     return min(values) < max(values) >= 4 and median(values) > 0 and not counts and not _NO_SIZE.search(key)
 
 
-def _slope(sizes: Sequence[float], times: Sequence[float]) -> float:
-    """The median over pairs of a small and a large call, in which a pair weighs by its distance."""
-    points = sorted(zip(sizes, times, strict=True), key=lambda point: point[0])
-    pairs = zip(points, points[(len(points) + 1) // 2 :], strict=False)
-    slopes = sorted(((b[1] - a[1]) / (b[0] - a[0]), b[0] - a[0]) for a, b in pairs if b[0] > a[0])
+def _slope(sizes: Sequence[float], times: Sequence[float], neighbours: _Pairs) -> float:
+    """Pairs of a small and a large call tell it best, unless those that followed each other in a process say otherwise.
+
+    Then the sizes only go along with something else, such as a slower host or a slower hour.
+    """
+
+    def slopes(pairs: _Pairs) -> list[tuple[float, float]]:
+        steps = ((times[b] - times[a], sizes[b] - sizes[a]) for a, b in pairs)
+        return sorted((up / along, abs(along)) for up, along in steps if along)
+
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    far = _middle(slopes(zip(by_size, by_size[(len(sizes) + 1) // 2 :], strict=False)))
+    near = slopes(neighbours)
+    leaning = sum(math.copysign(weight, slope - far) for slope, weight in near if slope != far)
+    return _middle(near) if abs(leaning) > 4 * math.hypot(*(weight for _, weight in near)) else far
+
+
+def _middle(slopes: Sequence[tuple[float, float]]) -> float:
+    """The median, in which a pair weighs by its distance."""
     weights = list(accumulate(weight for _, weight in slopes))
     return next((slope for (slope, _), sum in zip(slopes, weights, strict=True) if sum >= weights[-1] / 2), 0)

@@ -11,7 +11,7 @@ from statistics import median
 from otel_gpu._analysis.advice import ADVICE
 from otel_gpu._analysis.results import MIN_SHARE, Finding
 from otel_gpu._analysis.service import queues
-from otel_gpu._analysis.service.calls import SAMPLE, Call, episodes, typical, where
+from otel_gpu._analysis.service.calls import CAUGHT, SAMPLE, Call, episodes, typical, where
 from otel_gpu._analysis.service.notes import ELEMENTS
 from otel_gpu._analysis.service.sizes import Fit, exact
 from otel_gpu._model import names
@@ -140,9 +140,15 @@ class Tails:
             yield self._finding(slow, extra, why, advice, worst)
         elif not queues.is_chance(slow, self._calls):
             why = f"they come in bursts, and wait {ms}{place} for each other"
+            advice = "Batch the calls that come together, or add a worker."
             if call.gpu_wait > call.wait:
                 why = f"they wait {ms} longer for the GPU to finish earlier work"
-            yield self._finding(slow, extra, why, "Batch the calls that come together, or add a worker.")
+            elif not queues.is_burst(waits, self._calls):
+                why = f"they wait {ms}{place}, although they come in no burst and follow no long call"
+                advice = (
+                    "Look for a worker that was lost, or a lock or a slot that is held or never given back."
+                )
+            yield self._finding(slow, extra, why, advice)
 
     def _slow_work(self, slow: list[Call]) -> Iterator[Finding]:
         extra = [call.work - call.expected for call in slow]
@@ -172,7 +178,8 @@ def _trait(slow: Sequence[Call], usual: Sequence[Call], without: Iterable[str] =
     for key in sorted(keys.difference(without)) if usual else ():
         values, others = ([call.traits.get(key) for call in calls] for calls in (slow, usual))
         common = Counter(value for value in values if value is not None).most_common(1)[0][0]
-        counts = [(values.count(common), others.count(common), f"{key}={_text(common)}")]
+        said = f"an error in {common} that they get over" if key == CAUGHT else f"{key}={_text(common)}"
+        counts = [(values.count(common), others.count(common), said)]
         numbers, other_numbers = (
             sorted(v for v in each if isinstance(v, float)) for each in (values, others)
         )

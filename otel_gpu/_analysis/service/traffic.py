@@ -22,8 +22,11 @@ _POINTS, _CALLS_IN_POINT = 120, 16
 _SLOW_MS = 75  # more than a busy host pauses a process for
 
 
+@dataclass(frozen=True)
 class OverTime(Curve):
-    """Its points are by milliseconds since the epoch."""
+    """Its points are by milliseconds since the epoch. The curves of a route share their `axis`."""
+
+    axis: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class Traffic:
         parts = [counted(self.count, "call"), f"{number(self.per_second)} a second"]
         parts += [f"{self.errors:,} failed ({self.errors / self.count:.1%})" if self.errors else "no errors"]
         parts += [f"{self.cancelled:,} cancelled"] * bool(self.cancelled)
-        for title, times in (("latency", self.latency_ms), ("first token", self.first_token_ms)):
+        latency = "latency of the others" if self.errors or self.cancelled else "latency"
+        for title, times in ((latency, self.latency_ms), ("first token", self.first_token_ms)):
             parts += [f"{title} p50 {duration(times.p50)} and p95 {duration(times.p95)}"] if times else []
         parts += [f"{number(self.tokens_per_second)} tokens a second"] if self.tokens_per_second else []
         return f"{self.name}: {', '.join(parts)}."
@@ -98,8 +102,9 @@ def curves(route: Route, calls: Sequence[Call]) -> Iterator[Curve]:
         return min(points - 1, int((moment - route.first) / width))
 
     def curve(title: str, unit: Literal["ms", "plain"], values: Iterable[tuple[int, float]]) -> Curve:
+        axis = int(route.first), int(route.first + (points - 1) * width)
         return OverTime(
-            f"{route.name}: {title}", unit, [(int(route.first + at * width), y) for at, y in values]
+            f"{route.name}: {title}", unit, [(int(route.first + at * width), y) for at, y in values], axis
         )
 
     def rate(title: str, amounts: Iterable[tuple[float, float]]) -> Iterator[Curve]:

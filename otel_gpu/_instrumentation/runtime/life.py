@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 
 from opentelemetry import trace
@@ -12,7 +13,7 @@ from opentelemetry.util.types import AttributeValue
 
 from otel_gpu._config import settings
 from otel_gpu._config.secrets import public_text
-from otel_gpu._core import failures, outputs, past, ranks, tracers, watchdog
+from otel_gpu._core import active, failures, outputs, past, ranks, tracers, watchdog
 from otel_gpu._export.setup import export
 from otel_gpu._instrumentation.base import CONFIGURE, RUN, Instrumentation, intercept, requested
 from otel_gpu._instrumentation.runtime.exits import Cause, Exits, of_sigterm
@@ -30,6 +31,7 @@ from otel_gpu._version import __version__
 HEARTBEAT_S = 10.0
 #: A process's records share a trace, so that a search finds one. This many keep it small enough to open.
 _RECORDS_PER_TRACE = 360
+_LONG_OPEN_NS, _OPEN_NAMES = 3 * 10**9, 8
 _LAUNCH_VARIABLES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
@@ -183,7 +185,7 @@ class Life(Instrumentation, outputs.Output):
         known = {key: value for key, value in attributes.items() if value is not None and value != ""}
         span = FinishedSpan(name, now, now, time_ns() - now, self._rank, self._tracer, names.PROCESS_ROLE)
         parent = self._root if self._records % _RECORDS_PER_TRACE else None
-        exported = past.export(span, parent, known, failure=failure, always=True)
+        exported = past.export(span, parent, {**known, **_long_open(now)}, failure=failure, always=True)
         self._root: trace.Span = parent or exported
         self._records += 1
         if self._records == 1:
@@ -204,6 +206,23 @@ class Life(Instrumentation, outputs.Output):
     def _running(self, options: CallbackOptions) -> Iterator[Observation]:
         if self._records:
             yield Observation(int(self._active), rank_labels(self._rank))
+
+
+def _long_open(now: int) -> dict[str, AttributeValue]:
+    """A call that never ends has no span until the process does. The names are in the order of their oldest call."""
+    starts: dict[str, list[int]] = defaultdict(list)
+    for span in active.open_spans():
+        if now - span.start_ns >= _LONG_OPEN_NS and span.recording:
+            starts[span.name].append(span.start_ns)
+    most = set(sorted(starts, key=lambda name: -len(starts[name]))[:_OPEN_NAMES])
+    kept = {name: each for name, each in starts.items() if name in most}
+    if not kept:
+        return {}
+    return {
+        names.PROCESS_OPEN_SPANS: tuple(kept),
+        names.PROCESS_OPEN_COUNTS: tuple(map(len, kept.values())),
+        names.PROCESS_OPEN_MS: tuple((now - each[0]) // 10**6 for each in kept.values()),
+    }
 
 
 def _supervisor(lineage: str) -> str:

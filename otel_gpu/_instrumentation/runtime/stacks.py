@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import sys
+import threading
 import weakref
 from collections import Counter, deque
+from collections.abc import Collection
 
 from opentelemetry import trace
 
@@ -103,10 +106,20 @@ class Stacks(Instrumentation):
             self._schedule(span.start_ns)
             watchdog.start()
         if span.task and _is_sampled(span):
-            loop, known = event_loops.running(), self.loops.get(span.thread)
-            if known is None or known.get() is not loop:
-                self.loops[span.thread] = blocks.Loop(loop, self._current_span)
+            self._watch_loop()
         return None if span.step is None else self
+
+    def _watch_loop(self) -> None:
+        loop, known = event_loops.running(), self.loops.get(thread := get_ident())
+        if known is None or known.get() is not loop:
+            self.loops[thread] = blocks.Loop(loop, self._current_span)
+
+    def _find_loop(self, busy: Collection[int]) -> None:
+        """A server's loop may hand all that has a span to other threads."""
+        main = threading.main_thread().ident
+        if busy and main not in (*busy, *self.loops) and (loop := event_loops.running_on(main)):
+            with contextlib.suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(self._watch_loop)
 
     def pause(self, span: ActiveSpan) -> None: ...
 
@@ -167,6 +180,7 @@ class Stacks(Instrumentation):
 
     def _sample(self, microseconds: int) -> None:
         running = self._running()
+        self._find_loop(() if self.gaps else running)  # a training has no requests to hold up
         in_flight = active.in_flight() if self.gaps else ()  # only steps have a use for it
         queued = list[Usage]({each.stream: span.gpu for span, each in in_flight if span.end_ns}.values())
         for thread in {*running, *self.gaps}:
