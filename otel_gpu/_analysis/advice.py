@@ -21,6 +21,7 @@ ADVICE = {
         "Find what else runs on those cores with `top`, such as a loader's workers or another job. Give each rank "
         "cores of its own, and check OMP_NUM_THREADS and the container's CPU limit."
     ),
+    "shard": "Look at this rank's shard of the data, its disk or network mount, and its host's free cores.",
     "size": "Give the ranks equal work in each step: pack sequences, or group samples by length and batch by tokens.",
     "function": "Make that code faster, run it less often, or move it to a thread or a loader's worker.",
     "throttled": "Check that card's cooling and power with `nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER`.",

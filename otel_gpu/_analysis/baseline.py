@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -122,8 +123,13 @@ def compare(baseline: Figures, current: Figures, limit: float | None) -> Compari
             )
         if not (share and span):
             span, ranks = first.span, None if first.rank is None else [first.rank]
+        look = (
+            "the links between the ranks, and in how much and how often they send"
+            if span in current.waits
+            else span
+        )
         advice = (
-            f"Look at what has changed in {span}. The comparison lists {counted(len(worse), 'worse figure')}."
+            f"Look at what has changed in {look}. The comparison lists {counted(len(worse), 'worse figure')}."
         )
         row = now.get(span, now.get(first.span, current.rows[0]))
         trace_id = row.failed_trace_id if first.metric == "error_rate" else row.slowest_trace_id or ""
@@ -143,11 +149,30 @@ def _cause(baseline: Figures, current: Figures) -> tuple[str, list[int] | None, 
 
     old, new = work(baseline), work(current)
     extra = {key: ms - old.get(key, 0) for key, ms in new.items()}
-    if (most := max(extra.values(), default=0)) <= 0:
+    most = max(extra.values(), default=0)
+    # A delay that moves among the ranks shows in each one's mean as a fraction.
+    if (wait := _longer_wait(baseline, current)) and most * max(4, len({key[1] for key in new})) < wait[
+        1
+    ] / 2:
+        return wait[0], None, wait[1]
+    if most <= 0:
         return "", None, 0
     name, rank = min((key for key in extra if extra[key] >= 0.75 * most), key=new.__getitem__)
     ranks = sorted(key[1] for key in extra if key[0] == name and extra[key] >= most / 2)
     return name, ranks if len(ranks) < len({key[1] for key in new}) else None, extra[name, rank]
+
+
+def _longer_wait(baseline: Figures, current: Figures) -> tuple[str, float] | None:
+    """The wait for other ranks that has grown most, and by how much all of them have in an iteration."""
+    if not ((old := baseline.budget) and (new := current.budget)):
+        return None
+    was, now = (one.shares.get("communication", 0) * one.mean_iteration_ms for one in (old, new))
+    extra: dict[str, float] = defaultdict(float)
+    for sign, run, budget in (-1, baseline, old), (1, current, new):
+        for row in run.rows:
+            if row.name in run.waits and (times := row.gpu_ms or row.host_ms):
+                extra[row.name] += sign * times.total / budget.iterations
+    return (max(extra, key=extra.__getitem__), now - was) if extra and now > was else None
 
 
 class _Gate(NamedTuple):

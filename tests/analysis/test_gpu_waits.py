@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.analysis.samples import report
 from tests.support.programs import named
 
 pytestmark = pytest.mark.simulator
@@ -44,7 +45,24 @@ dist.destroy_process_group()
         for step in named(spans, "step")
         for frame in step["attributes"].get("otel_gpu.sampled.frames", ())
     }
-    assert {("read", True), ("log", False)} <= frames and ("log", True) not in frames
+    assert {("cuda.synchronize", True), ("log", False)} <= frames and ("log", True) not in frames
     first = named(spans, "step")[0]["start"]
     assert [span["start"] > first for span in named(spans, "collective_wait")] == [False, True]
     assert ("cuda.synchronize", False) in frames
+
+
+@pytest.mark.parametrize("line", ["str(value.item())", "torch.ones(1).to('cuda', torch.float32)"])
+def test_a_copy_that_waits_for_work_in_no_span_is_not_the_hosts_code(programs, line):
+    code = f"""
+otel_gpu.configure()
+value = torch.zeros(1, device="cuda")
+for _ in range(12):
+    with otel_gpu.step():
+        torch.cuda._sleep(100_000_000)
+    torch.cuda._sleep(200_000_000)  # as for an average of the weights
+    {line}
+"""
+    programs.run(code)
+    found = report(programs.folder)
+    assert [one for one in found["findings"] if one["kind"] == "untraced_time"] == []
+    assert found["budget"]["shares"]["compute"] > 0.75

@@ -322,7 +322,7 @@ def test_a_line_that_waits_for_the_gpu_is_not_the_code_between_steps(frames, unt
     assert report.json["budget"].shares["untraced"] == pytest.approx(untraced)
     found = [(one.share, "in log() at train.py:9" in one.summary) for one in report.findings]
     assert found == [(pytest.approx(untraced), True)] * bool(untraced)
-    assert ("waits in cuda.synchronize() at" in " ".join(" ".join(terminal.render(report)).split())) == (
+    assert ("for which the host waits at" in " ".join(" ".join(terminal.render(report)).split())) == (
         untraced < 0.3
     )
 
@@ -363,6 +363,80 @@ def test_a_late_rank_is_blamed_for_its_own_lines_between_steps(late, waiting, de
     assert named.get("untraced_time", ["prepare"]) == ["prepare"]
 
 
+@pytest.mark.parametrize(
+    ("frame", "is_loss"),
+    [
+        ("get_batch (train.py:5)", True),
+        ("train (train.py:9), in torch.nn", False),
+        ("cuda.synchronize (train.py:9)", False),
+    ],
+)
+def test_a_function_between_a_steps_passes_is_a_loss_unless_it_computes_or_waits(frame, is_loss):
+    trace = Trace()
+    for _ in range(20):
+        trace.work("forward", 20, names.FORWARD_ROLE)
+        trace.work(None, 40)
+        trace.work("backward", 40, names.BACKWARD_ROLE)
+        trace.step(lambda _: sampled(frame, 40))
+    found = [
+        (one.kind, one.share, "get_batch() at train.py:5" in one.summary) for one in trace.report.findings
+    ]
+    assert found == [("untraced_time", pytest.approx(0.4), True)] * is_loss
+
+
+@pytest.mark.parametrize("slow", [[6, 9, 17, 22, 35], [8, 20, 32]])
+def test_long_stalls_are_a_finding_at_any_interval(slow):
+    finding = only(train(lambda step, _: 50 + 900 * (step in slow), size=1), "slowdown")
+    lost_ms = 900 * len(slow)
+    assert (finding.span, finding.share) == (
+        "forward",
+        pytest.approx(lost_ms / (lost_ms + 39 * 101), abs=0.03),
+    )
+
+
+def test_steps_that_grow_in_proportion_to_their_tokens_lose_nothing():
+    trace = Trace()
+    for step in range(60):
+        trace.work("forward", 100 * (size := 1 + (step >= 30)))
+        trace.step(lambda _, size=size: {names.SCALAR_PREFIX + "tokens": 1000 * size})
+    assert trace.report.findings == []
+    assert any("It has 2,000 tokens a step" in line for line in trace.report.sections[0].blocks[0].lines)
+
+
+def test_a_slow_device_is_not_put_down_to_tokens_that_vary_on_all_ranks():
+    rng, trace = random.Random(0), Trace(3)
+    for _ in range(60):
+        tokens = [rng.randrange(60, 440) for _ in range(3)]
+        trace.work("forward", [count * 0.3 * (1.6 if rank == 2 else 1) for rank, count in enumerate(tokens)])
+        trace.meet()
+        trace.step(lambda rank, tokens=tokens: {names.SCALAR_PREFIX + "tokens": tokens[rank]})
+    (finding,) = (one for one in trace.report.findings if one.kind == "straggler")
+    assert (finding.ranks, "1.6 times as long for the same tokens" in finding.summary) == ([2], True)
+
+
+def test_a_loader_that_stalls_twice_on_one_rank_names_it():
+    trace = Trace(2)
+    for step in range(60):
+        trace.work("dataloader", [1, 1 + 1500 * (step in (20, 47))], names.DATA_ROLE)
+        trace.work("forward", 60)
+        trace.meet()
+        trace.step()
+    assert "each time on rank 1" in only(trace.report, "input_bound", [1]).summary
+
+
+def test_a_regression_in_the_transfers_is_not_put_down_to_a_trifle_of_work():
+    def run(work_ms, transfer_ms):
+        trace = Trace(2)
+        for _ in range(30):
+            trace.work("forward", work_ms)
+            trace.meet(transfer_ms)
+            trace.step()
+        return trace.report
+
+    finding = run(100.5, 30).against(run(100, 2), None).comparison.finding
+    assert finding.summary.endswith("The time goes to all_reduce: 28.0 ms more.")
+
+
 def test_a_step_lasts_until_its_other_gpu_is_done():
     def on(device, ms):
         return {names.GPU_DEVICE: device, names.GPU_ELAPSED_MS: ms, names.GPU_QUEUE_MS: 0}
@@ -398,9 +472,11 @@ def test_work_that_steps_with_no_gpu_time_left_queued_is_no_pause():
     assert ["unknown in 9 steps of 20" in one for one in report.unknowns] == [True]
 
 
-@pytest.mark.parametrize("slow", [[20], [6, 9, 17, 22, 35], [8, 20, 32], range(16)])
-def test_steps_that_are_slow_only_at_times_are_noted_with_their_span(slow):
-    report = train(lambda step, _: 49 + 900 * (step in slow))
+@pytest.mark.parametrize(
+    ("slow", "ms"), [([20], 900), ([6, 9, 17, 22, 35], 300), ([8, 20, 32], 300), (range(16), 900)]
+)
+def test_steps_that_are_slow_only_at_times_are_noted_with_their_span(slow, ms):
+    report = train(lambda step, _: 49 + ms * (step in slow))
     text = " ".join(" ".join(terminal.render(report)).split())
     assert report.findings == []
     assert "in place of 100 ms" in text and "The most extra work is in forward." in text

@@ -41,6 +41,7 @@ def noise(n, mib):
         (HOST, 100, lambda n: 2000 - 1300 * math.exp(-n / 25), None),
         (HOST, 300, lambda n: 700 + noise(n, 400), None),
         (GPU, 240, lambda n: 16 + 8 * (n % 40), "8.00 MiB with each traced step, up to 328 MiB"),
+        (GPU, 90, lambda n: 16 + 150 * (n // 15), "jumps of 150 MiB about every 15 steps"),
         (GPU, 80, lambda n: 16 + 8 * (n % 40) + noise(n, 3), "freed every 40 steps"),
         (GPU, 70, lambda n: 900 + 30 * ((n + 5) % 13), "freed every 13 steps"),
         (GPU, 240, lambda n: 16 + 8 * min(n % 40, 10), None),

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from otel_gpu._analysis import phrases
 from otel_gpu._analysis.advice import ADVICE
-from otel_gpu._analysis.findings import pace, slow_steps
+from otel_gpu._analysis.findings import own_code, pace, slow_steps
 from otel_gpu._analysis.model import Span
 from otel_gpu._analysis.results import MIN_SHARE, Curves, Finding, Result, Section, Shares, Text
 from otel_gpu._analysis.run import Analysis, Run
-from otel_gpu._analysis.training import clues
 from otel_gpu._analysis.training.culprits import KINDS, MIN_DELAY_MS
 from otel_gpu._analysis.training.curves import StepValues
 from otel_gpu._analysis.training.jobs import MIN_STEPS, Job
 from otel_gpu._analysis.training.losses import MIN_CORE_SHARE, Losses
-from otel_gpu._analysis.training.places import CATEGORIES, LOADER_START, Places
-from otel_gpu._analysis.training.sweep import Iteration
+from otel_gpu._analysis.training.places import CATEGORIES, LOADER_START
+from otel_gpu._analysis.training.wall import MIN_ITERATIONS, Account
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
@@ -57,7 +55,6 @@ _NO_STEPS = (
     "makes the update, put `with otel_gpu.step():` around each iteration."
 )
 _RATES = ("tokens", "samples", "flops")
-_MIN_ITERATIONS = MIN_STEPS - 2
 
 
 @dataclass(frozen=True)
@@ -70,43 +67,6 @@ class Budget:
     warm_up_ms: float
     shares: dict[str, float]
     rates: dict[str, float] | None  # per second, over all ranks
-
-
-class _Account:
-    """The wall time of one job."""
-
-    def __init__(self, job: Job, losses: Losses) -> None:
-        self.wall_ms = self.warm_up_ms = self.core_wait_ms = 0.0
-        #: The categories that have got a finding.
-        self.explained: list[str] = []
-        #: By place, as the mean over the ranks.
-        self.times: dict[int, float] = defaultdict(float)
-        #: By the steps' name: their numbers and iteration times.
-        self.loops: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("q"), array("d")))
-        self.positions: dict[str, array[int]] = defaultdict(lambda: array("q"))
-        whole = sum(step.whole for step, _ in zip(job.steps(), range(1000), strict=False))
-        #: Sampling can leave too few steps that follow each other. The time between steps is unknown then.
-        self.sees_gaps = whole >= MIN_STEPS or (whole and not job.sampled)
-        for step in job.steps():
-            ranks = [rank for rank in step.iterations if rank in job.detailed]
-            if step.warm_up or (step.position == 0 and self.sees_gaps):
-                self.warm_up_ms += step.ms
-            elif ranks and (step.whole or not self.sees_gaps):
-                self.wall_ms += (step_ms := step.ms)
-                self.loops[step.name][0].append(step.record.number)
-                self.loops[step.name][1].append(step_ms)
-                self.positions[step.name].append(step.position)
-                for rank in ranks:
-                    self.core_wait_ms += step.iterations[rank].core_wait_ms / len(ranks)
-                    for place, ms in step.iterations[rank].times.items():
-                        self.times[place] += ms / len(ranks)
-        self.counted = [position for each in self.positions.values() for position in each]
-        self.main_loop = max(self.loops, key=lambda name: sum(self.loops[name][1]), default="")
-        blamed = {one.function for one in losses.culprits if one.costly}
-        #: A part of the time between steps can be the GPU's, on work that is in no span of the step's stream.
-        self.function, self.synchronize, self.on_gpu = clues.between_steps(
-            _some_iterations(job, self), blamed
-        )
 
 
 class WallTime(Analysis):
@@ -128,7 +88,7 @@ class WallTime(Analysis):
                 self._recompiles[str(function or "a function"), str(reason)] += 1
 
     def finish(self, run: Run) -> Result:
-        accounts = {job: _Account(job, run.losses[job]) for job in run.jobs}
+        accounts = {job: Account(job, run.losses[job]) for job in run.jobs}
         findings = [
             replace(finding, summary=run.which(job) + finding.summary)
             for job, account in accounts.items()
@@ -144,7 +104,7 @@ class WallTime(Analysis):
                 f"The GPU's time is unknown in {counted(unmeasured, 'step')} of {len(job):,}, which the wall time "
                 "leaves out. Where spans say `backlog`, make fewer in a step, or wait for the GPU after each."
             )
-        elif len(account.counted) < _MIN_ITERATIONS:
+        elif len(account.counted) < MIN_ITERATIONS:
             unknowns.append(f"What slows the steps cannot be told from fewer than {MIN_STEPS} finished ones.")
         if job.sampled:
             unknowns.append(
@@ -159,18 +119,25 @@ class WallTime(Analysis):
             return Result(findings, unknowns=unknowns)
         budget = self._budget(job, account)
         curves = self._values.curves(job, budget.step_name, *account.loops[budget.step_name])
-        lines = [run.which(job) + _describe(budget, account), *_own_code(job, account)]
-        if all(one.kind != "slowdown" for one in findings):
+        lines = [run.which(job) + _describe(budget, account), *account.notes]
+        if all(one.kind != "slowdown" for one in findings) and not account.notes:
             positions = account.positions[account.main_loop]
             for one in slow_steps.find(job, run.losses[job], positions, account.explained):
                 if isinstance(one, Finding):
                     findings.append(replace(one, summary=run.which(job) + one.summary))
                 else:
                     lines.append(one)
+        own = (
+            []
+            if any(one.span == budget.step_name for one in findings)
+            else own_code.findings(job, run.losses[job], account)
+        )
+        findings += (replace(one, summary=run.which(job) + one.summary) for one in own)
+        lines[1:1] = own_code.notes(job, account, is_named=bool(own))
         blocks = Text(lines), Shares(budget.shares), Curves(curves)
         return Result(findings, Section("budget", "Wall time", blocks), unknowns, {"budget": budget})
 
-    def _budget(self, job: Job, account: _Account) -> Budget:
+    def _budget(self, job: Job, account: Account) -> Budget:
         name = account.main_loop
         numbers, times = account.loops[name]
         totals = dict.fromkeys(CATEGORIES, 0.0)
@@ -194,8 +161,8 @@ class WallTime(Analysis):
             rates={rate: count * per_second for rate, count in per_step.items() if count} or None,
         )
 
-    def _findings(self, job: Job, losses: Losses, account: _Account) -> Iterator[Finding]:
-        if len(account.counted) < _MIN_ITERATIONS or not account.wall_ms:
+    def _findings(self, job: Job, losses: Losses, account: Account) -> Iterator[Finding]:
+        if len(account.counted) < MIN_ITERATIONS or not account.wall_ms:
             return
         for category in _KINDS:
             # A host that is not timed against its GPU sits out the others in whatever line comes next.
@@ -209,9 +176,13 @@ class WallTime(Analysis):
                 account.explained.append(category)
                 yield found
         explained = ["uneven", "links", *account.explained]
-        yield from pace.findings(job, losses, account.positions[account.main_loop], explained)
+        for one in pace.findings(job, losses, account.positions[account.main_loop], explained):
+            if isinstance(one, Finding):
+                yield one
+            else:
+                account.notes.append(one)
 
-    def _cost(self, job: Job, losses: Losses, account: _Account, category: str) -> Finding | None:
+    def _cost(self, job: Job, losses: Losses, account: Account, category: str) -> Finding | None:
         saved, steps = losses.saved[category], len(account.counted)
         if category == "untraced":
             saved = [ms * (1 - account.on_gpu) for ms in saved]
@@ -227,7 +198,7 @@ class WallTime(Analysis):
             sure_ms, sure_wall_ms = total - saved[example.position], account.wall_ms - example.ms
         if share < MIN_SHARE or sure_ms < max(MIN_SHARE * sure_wall_ms, MIN_DELAY_MS * steps):
             return None
-        large = [saved[position] for position in account.counted if saved[position] >= total / steps / 2]
+        large = [position for position in account.counted if saved[position] >= total / steps / 2]
         when = "a step" if len(large) >= 0.9 * steps else f"in {len(large):,} of {counted(steps, 'step')}"
         (subject, advice), why = _TEXTS[place.role], self._reason() if category == "compile" else ""
         if category == "untraced":
@@ -237,12 +208,14 @@ class WallTime(Analysis):
                 why = f", mostly in {account.function}"
             else:
                 advice = f"Look at what the loop does there, such as logging. {advice}"
-        summary = (
-            f"{subject} takes {phrases.percent(share)} of the time, {duration(median(large))} {when}{why}."
-        )
+        if ranks := _only_rank(job, place.phase.name, large):
+            why += f", each time{phrases.on_ranks(ranks)}"
+            advice = ADVICE["shard"] if place.role == names.DATA_ROLE else advice
+        length = duration(median(saved[at] for at in large))
+        summary = f"{subject} takes {phrases.percent(share)} of the time, {length} {when}{why}."
         span, record = None if category == "untraced" else place.phase.name, example.record
         return Finding(
-            _KINDS[category], summary, advice, record.trace_id, None, span, record.number, min(1, share)
+            _KINDS[category], summary, advice, record.trace_id, ranks, span, record.number, min(1, share)
         )
 
     def _reason(self) -> str:
@@ -253,21 +226,18 @@ class WallTime(Analysis):
         return ""
 
 
-def _some_iterations(job: Job, account: _Account) -> Iterator[Iteration]:
-    ranks, positions = clues.spread(sorted(job.detailed), 4), clues.spread(account.counted, 2000)
-    return job.iterations(ranks, positions)
+def _only_rank(job: Job, name: str, positions: Sequence[int]) -> list[int] | None:
+    """The one rank whose host spends long in this span, in steps that are too few to call it a straggler."""
+    if not 1 < len(positions) < MIN_STEPS or len(job.detailed) < 2 or job.stages[1:]:
+        return None
+    found: set[int] = set()
+    for step in filter(None, map(job.step, positions)):
+        times = {rank: one.paused.get(name, 0) for rank, one in step.iterations.items()}
+        found |= {rank for rank, ms in times.items() if ms >= max(times.values()) / 4}
+    return list(found) if len(found) == 1 else None
 
 
-def _own_code(job: Job, account: _Account) -> Iterator[str]:
-    share = account.times[job.places.step(name := account.main_loop)] / account.wall_ms
-    if share >= MIN_SHARE and (function := clues.function(name, _some_iterations(job, account))):
-        yield f"{phrases.percent(share)} of it is in the step but in no other span, mostly in {function}."
-    if (share := account.on_gpu * account.times[Places.BETWEEN] / account.wall_ms) >= MIN_SHARE:
-        waits = f", for which the host waits in {account.synchronize}" * bool(account.synchronize)
-        yield f"{phrases.percent(share)} of it is GPU work between steps or on another stream{waits}."
-
-
-def _describe(budget: Budget, account: _Account) -> str:
+def _describe(budget: Budget, account: Account) -> str:
     rates = [f"{phrases.number(budget.steps_per_second)} steps"]
     rates += [f"{phrases.number(rate)} {name}" for name, rate in (budget.rates or {}).items()]
     warm_up = f", after {duration(budget.warm_up_ms)} of warm-up" if budget.warm_up_ms else ""

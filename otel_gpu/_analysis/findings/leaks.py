@@ -94,7 +94,21 @@ class _Memory:
             rate *= len(levels) / count
         if not rate or (self._on_host and rate < _OWN_BYTES and rate * count < 8 * much):
             return None
-        return _Leak(rate, f"and has reached {size(levels[-1])} after {count:,}", latest)
+        outcome = f"and has reached {size(levels[-1])} after {count:,}"
+        jumps = {at: b - a for at, (a, b) in enumerate(pairwise(levels)) if b - a > 3 * rate}
+        if (
+            is_step
+            and len(jumps) > 2
+            and not self._on_host
+            and sum(jumps.values()) > 0.9 * (levels[-1] - levels[0])
+        ):
+            jump, period = median(jumps.values()), median(b - a for a, b in pairwise(jumps))
+            rate = jump / period
+            outcome += (
+                f". It comes in jumps of {size(jump)} about every {period:,.0f} steps, so from something that "
+                "runs that often, such as an evaluation"
+            )
+        return _Leak(rate, outcome, latest)
 
 
 class Leaks(Analysis):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from operator import sub
+from operator import attrgetter, sub
 from statistics import median
 
 from otel_gpu._analysis import onset, phrases
@@ -26,8 +26,11 @@ _ADVICE = (
 
 def findings(
     job: Job, losses: Losses, positions: Sequence[int], explained: Sequence[str]
-) -> Iterator[Finding]:
-    """`explained` are the losses that have findings, which cover a slow stretch that has passed."""
+) -> Iterator[Finding | str]:
+    """`explained` are the losses that have findings, which cover a slow stretch that has passed.
+
+    Steps that take longer only in proportion to their input get a note.
+    """
     survey = losses.survey
     positions = [at for at in positions if survey.ms[at] and at not in survey.overlapped]
     for keys in ["culprits"], ["culprits", *explained]:
@@ -76,6 +79,12 @@ def findings(
         f"{when}, an iteration {change} ({phrases.percent(share)} of the time{' now' * lasting}), with "
         f"{duration(extra_ms)} more {where}.{f' It {clause}.' * bool(clause)}"
     )
+    sizes = (clues.levels(contrast, attrgetter(key)) for key in clues.SIZES)
+    if cause == "size" and any(
+        usual and (1 - MIN_SHARE) * (1 + rise_ms / was_ms) <= more / usual for more, usual in sizes
+    ):
+        yield summary
+        return
     advice = ADVICE[cause] if cause in ("core", "throttled") else _ADVICE
     yield Finding("slowdown", summary, advice, first.record.trace_id, None, span, start, min(1, share))
 

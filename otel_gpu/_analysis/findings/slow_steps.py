@@ -1,4 +1,4 @@
-"""Steps that take much longer than their neighbours. At a fixed interval that is a finding, and else a note."""
+"""Steps that take much longer than their neighbours. Stalls and a fixed interval are a finding, and the rest a note."""
 
 from __future__ import annotations
 
@@ -18,12 +18,18 @@ from otel_gpu._analysis.training.survey import usual
 from otel_gpu._util.text import duration
 
 _SLOW = 1.5
+_STALL, _STALL_MS = 4, 500
 _MOST_CAUSES, _PERIODS_TRIED = 3, 5
 #: The odds below which a period is no chance.
 _CHANCE = 0.02
 _ADVICE = (
     "Look at what the program does at that interval, such as logging, a synchronization or emptying a cache. Do it "
     "less often, or on another thread."
+)
+
+_ADVICE_ON_STALLS = (
+    "Open the trace, and look for what holds such a step up: the allocator freeing its cache, the tuning of a kernel "
+    "for a new shape, or another job on the card or the host."
 )
 
 
@@ -44,7 +50,8 @@ def find(
             return
         period, slow = _regular(lost, positions)
         if sum(lost[at] for at in slow) < much_ms:
-            period, slow = 0, list(lost)
+            stalls = [at for at, ms in lost.items() if _is_stall(ms, usual_ms)]
+            period, slow = 0, stalls if sum(lost[at] for at in stalls) >= much_ms else list(lost)
         own = {at: lost.pop(at) for at in slow}
         yield from _describe(job, losses, own, others, period, usual_ms, wall)
 
@@ -76,15 +83,22 @@ def _describe(
     usual_places = (job.places[at] for one in contrast[0][1] for at in one.times)
     is_usual_work = any(place.name == span and place.category == "compute" for place in usual_places)
     is_loss = is_usual_work and not cause and extra_ms > rise_ms / 2 and not job.sampled
-    if not period:
-        yield f"Slow steps, {len(slow):,} of {len(wall):,}, {summary}"
-        return
-    summary = f"Slow steps come every {period:,} steps, and {summary}"
+    if period:
+        summary, advice = f"Slow steps come every {period:,} steps, and {summary}", _ADVICE
+    else:
+        summary, advice = f"Slow steps, {len(slow):,} of {len(wall):,}, {summary}", _ADVICE_ON_STALLS
+        apart = sum(later > at + 1 for at, later in pairwise(slow))
+        is_loss &= apart >= 2 and all(_is_stall(ms, usual_ms) for ms in lost.values())
     if is_loss and losses.survey.overlapped.isdisjoint(slow):
         trace_id, number = worst.record.trace_id, first.record.number
-        yield Finding("slowdown", summary, _ADVICE, trace_id, None, span, number, share)
+        yield Finding("slowdown", summary, advice, trace_id, None, span, number, share)
     else:
         yield summary
+
+
+def _is_stall(lost_ms: float, usual_ms: float) -> bool:
+    """Far longer than a large input makes a step, or a busy host."""
+    return lost_ms >= max(_STALL_MS, _STALL * usual_ms)
 
 
 def _regular(lost: Mapping[int, float], positions: Sequence[int]) -> tuple[int, list[int]]:

@@ -174,7 +174,7 @@ def _advice(culprit: Culprit) -> str:
     if culprit.cause[0]:
         return ADVICE[culprit.cause[0]]
     if culprit.category == "data":
-        return "Look at this rank's shard of the data, its disk or network mount, and its host's free cores."
+        return ADVICE["shard"]
     if culprit.function:
         return ADVICE["function"]
     if culprit.span in (BETWEEN_STEPS, culprit.example.name):

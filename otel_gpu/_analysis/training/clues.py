@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from statistics import fmean, median
 
 from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
 from otel_gpu._analysis.training.places import BETWEEN_STEPS, Place, Places
 from otel_gpu._analysis.training.sweep import Iteration
-from otel_gpu._model.samples import GPU_BUSY, SYNCHRONIZE
+from otel_gpu._model.samples import GPU_BUSY, IN_TORCH, SYNCHRONIZE
 from otel_gpu._util.text import duration
 
 #: Slow iterations, each with the usual ones that it is to be compared with.
@@ -57,7 +57,7 @@ def _sampled(name: str, iterations: Iterable[Iteration], hidden: bool = True) ->
     for frames in (sampled := [one.frames for one in iterations]):
         for (inside, frame), ms in frames.items():
             if inside == name and (hidden or not frame.endswith(GPU_BUSY)):
-                by_frame[frame.removesuffix(GPU_BUSY)] += ms / len(sampled)
+                by_frame[frame.removesuffix(GPU_BUSY).removesuffix(IN_TORCH)] += ms / len(sampled)
     return by_frame
 
 
@@ -105,7 +105,26 @@ def between_steps(iterations: Iterable[Iteration], blamed: Collection[str]) -> t
     total_ms = sum(by_frame.values())
     waits = {frame: by_frame.pop(frame) for frame in list(by_frame) if frame.startswith(SYNCHRONIZE)}
     by_frame = {frame: ms for frame, ms in by_frame.items() if _named(frame) not in blamed}
-    return _top(by_frame), _top(waits), queued + (1 - queued) * sum(waits.values()) / (total_ms or 1)
+    return (
+        _top(by_frame),
+        _top(waits).rpartition(" at ")[2],
+        queued + (1 - queued) * sum(waits.values()) / (total_ms or 1),
+    )
+
+
+def own_functions(name: str, iterations: Iterable[Iteration], least: float) -> Iterator[tuple[str, float]]:
+    """The functions that have at least this part of a step's own time, and neither wait for the GPU nor compute."""
+    by_frame = Counter[str]()
+    for one in iterations:
+        by_frame.update({frame: ms for (inside, frame), ms in one.frames.items() if inside == name})
+    seen = {frame: ms for frame, ms in by_frame.items() if not frame.endswith(GPU_BUSY)}
+    by_function: dict[str, dict[str, float]] = defaultdict(dict)
+    for frame, ms in seen.items():
+        if not (frame.startswith(SYNCHRONIZE) or frame.endswith(IN_TORCH)):
+            by_function[frame.rpartition(":")[0]][frame] = ms
+    for lines in by_function.values():
+        if (part := sum(lines.values()) / (sum(seen.values()) or 1)) >= least:
+            yield _top(lines), part
 
 
 def _top(by_frame: dict[str, float]) -> str:
@@ -140,6 +159,21 @@ def other_cause(contrast: Contrast, extra_ms: float) -> tuple[str, str]:
         if usual and (slow - usual) * work_ms > slow * extra_ms / 3 > 0:
             return "size", f"has {slow:,.0f} {noun} a step, against {usual:,.0f}"
     return "", ""
+
+
+def slower_for_its_size(contrast: Contrast) -> tuple[str, str] | None:
+    """A cause with no kind, if a rank is slow also in the steps in which it has no more to do than the others."""
+    for key, noun in SIZES.items():
+        size = attrgetter(key)
+        ratios = [
+            one.work_ms / size(one) / median(other.work_ms / size(other) for other in others)
+            for one, others in contrast
+            if others and all(size(each) and each.work_ms for each in (one, *others))
+            if 2 / 3 < size(one) / median(map(size, others)) <= 1
+        ]
+        if len(ratios) >= 3 and min(ratios) > 1.1:
+            return "", f"takes {median(ratios):.1f} times as long for the same {noun}"
+    return None
 
 
 def lags(contrast: Contrast, extra_ms: float) -> bool:

@@ -169,6 +169,15 @@ def _since(delays: Mapping[int, float], survey: Survey) -> int:
     return positions[found.start] if found.before < found.after / 4 else 0
 
 
+def _looked_at(
+    job: Job, rank: int, peers: list[int], positions: list[int]
+) -> tuple[list[Step], clues.Contrast]:
+    steps = [step for at in positions if (step := job.step(at, [rank, *peers])) and rank in step.iterations]
+    return steps, [
+        (step.iterations[rank], [v for r, v in step.iterations.items() if r != rank]) for step in steps
+    ]
+
+
 def _judge(
     job: Job,
     survey: Survey,
@@ -197,10 +206,7 @@ def _judge(
     if not costly and min(cost_ms, net_ms) < _MIN_SHARE * wall_ms:
         return None
     peers = clues.spread(peers, _PEERS_LOOKED_AT)
-    steps = [step for at in clues.spread(late, _STEPS_LOOKED_AT) if (step := job.step(at, [rank, *peers]))]
-    contrast = [
-        (step.iterations[rank], [v for r, v in step.iterations.items() if r != rank]) for step in steps
-    ]
+    steps, contrast = _looked_at(job, rank, peers, clues.spread(late, _STEPS_LOOKED_AT))
     span, excess_ms = clues.span(
         job.places, contrast, lambda place: place.phase in phases and not place.waiting
     )
@@ -211,7 +217,10 @@ def _judge(
         function = clues.function(span, job.iterations([rank], sampled), job.iterations(peers[:2], sampled))
     plain = suspect.kind == "straggler"
     cause = clues.other_cause(contrast, extra_ms) if plain else ("", "")
-    if main.category == "compute" and not (cause[0] or function) and clues.lags(contrast, extra_ms):
+    if cause[0] == "size":  # any slow rank is latest where it also has much to do
+        _, usual = _looked_at(job, rank, peers, clues.spread(sorted(counted), 4 * _STEPS_LOOKED_AT))
+        cause = clues.slower_for_its_size(usual) or cause
+    if main.category == "compute" and not (cause[1] or function) and clues.lags(contrast, extra_ms):
         return None
     throttled = clues.throttled(contrast) if plain and main.category == "compute" else ""
     typical = min(steps, key=lambda one: abs(suspect.delays[one.position] - extra_ms))
