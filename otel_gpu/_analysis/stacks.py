@@ -13,6 +13,7 @@ from otel_gpu._util.text import LIBRARY_PATH
 ROLES = (names.STALL_ROLE, names.STOPPED_ROLE, names.PROCESS_ROLE)
 _FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+)', re.MULTILINE)
 _COLLECTIVES = re.compile(r"distributed_c10d\.py$|_functional_collectives\.py$|[/\\]rendezvous\.py$")
+_TRAINING = re.compile(r'torch[/\\](autograd[/\\]|nn[/\\]modules[/\\]module\.py", line \d+, in _call_impl)')
 _CHAINED = re.compile(r"\n(?:The above exception was the direct|During handling of the above) .*\n\n")
 #: What a rank is told when another has gone or never comes.
 PEER_ERROR = re.compile(
@@ -48,3 +49,9 @@ def chain(traceback: str) -> list[tuple[str, str]]:
     """Each exception of a traceback, the first first: its text, and the part from its type on."""
     texts = _CHAINED.split(traceback)
     return [(text, re.sub(r"\ATraceback .*\n(  .*\n)*", "", text).strip()) for text in texts]
+
+
+def was_handled(error: tuple[str, str], later: tuple[str, str]) -> bool:
+    """Whether the first of two exceptions was no failure, or the training went on in its `except` clause."""
+    went_on = PEER_ERROR.search(later[1]) and _TRAINING.search(later[0]) and not PEER_ERROR.search(error[1])
+    return bool(went_on) or error[1].startswith("StopIteration")

@@ -1,8 +1,6 @@
-"""The marks in `otel_gpu.sampled.frames` for a line that only waits for the GPU, or computes."""
+"""The marks in `otel_gpu.sampled.frames` for a line that only waits for the GPU."""
 
 #: In place of the function's name.
 SYNCHRONIZE = "cuda.synchronize"
-#: After a step's frame, if it was in a function of `torch.nn`, such as a loss.
-IN_TORCH = ", in torch.nn"
 #: After a step's frame, if its stream was still running earlier spans.
 GPU_BUSY = ", GPU busy"

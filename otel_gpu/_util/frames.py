@@ -6,7 +6,6 @@ into places by iterators that run no bytecode, and during which that thread can'
 
 from __future__ import annotations
 
-import dis
 import functools
 import gc
 import operator
@@ -24,8 +23,7 @@ from otel_gpu._util.text import LIBRARY_PATH
 T = TypeVar("T")
 
 _COMMAND = re.compile(r"/bin/[^/.]+$")  # the script that pip makes for an entry point
-_MAX_FRAMES, _MAX_CALLS = 60, 512
-_called: dict[tuple[int, int], tuple[CodeType, set[str]]] = {}
+_MAX_FRAMES = 60
 _call = operator.methodcaller("__call__")
 _read = operator.attrgetter("f_code", "f_lineno", "f_globals", "f_lasti")
 
@@ -43,29 +41,6 @@ class Place(NamedTuple):
 
 def _place(code: CodeType, line: int | None, names: dict[str, Any], offset: int = -1) -> Place:
     return Place(code, line or code.co_firstlineno, str(names.get("__name__")), offset)
-
-
-def is_calling(place: Place, methods: frozenset[str]) -> bool:
-    """Whether it stands in a call for which one of these attributes was read. Disassembling is slow, so it is kept."""
-    if methods.isdisjoint(place.code.co_names):
-        return False
-    if (key := (id(place.code), place.offset)) not in _called:  # not all code has a hash
-        if len(_called) > _MAX_CALLS:
-            _called.clear()
-        _called[key] = place.code, _attributes_called(place)
-    return not methods.isdisjoint(_called[key][1])
-
-
-def _attributes_called(place: Place) -> set[str]:
-    found: set[str] = set()
-    for each in dis.get_instructions(place.code):
-        if each.offset >= place.offset:
-            return found if "CALL" in each.opname else set()
-        if each.opname.startswith(("CALL", "STORE", "POP")):
-            found = set()
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            found.add(each.argval)
-    return set()
 
 
 def places(walked: Iterable[tuple[FrameType, int]]) -> list[Place]:

@@ -49,6 +49,7 @@ TABLE = {
     "2 kill": ("vanished", "silent_rank", None, "vanished"),
     "2 leave@1": ("crashed", "crash", [1], "Rank 1 exited normally after step 5, while the others went on."),
     "3 late@1": ("crashed", "hang", [1], "where ranks 0 and 2 had timed out by then."),
+    "3 late@2 miss@1": ("crashed", "hang", [2], "where ranks 0 and 1 had timed out by then."),
     "3 size@1": ("crashed", "collective_mismatch", [1], "rank 1 gave 640 bytes"),
     "2 size@1": ("crashed", "collective_mismatch", [1], f"aborted by gloo at {at('all_gather')}"),
     "3 type@0": ("finished", "collective_mismatch", [0], "rank 0 gave 512 bytes of int32, whereas"),

@@ -51,7 +51,16 @@ dist.destroy_process_group()
     assert ("cuda.synchronize", False) in frames
 
 
-@pytest.mark.parametrize("line", ["str(value.item())", "torch.ones(1).to('cuda', torch.float32)"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "str(value.item())",
+        "torch.ones(1).to('cuda', torch.float32)",
+        "if value > 9: pass",
+        "print(float(value), value)",
+        "torch.tensor([1], device='cuda')",
+    ],
+)
 def test_a_copy_that_waits_for_work_in_no_span_is_not_the_hosts_code(programs, line):
     code = f"""
 otel_gpu.configure()

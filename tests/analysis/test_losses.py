@@ -364,24 +364,25 @@ def test_a_late_rank_is_blamed_for_its_own_lines_between_steps(late, waiting, de
 
 
 @pytest.mark.parametrize(
-    ("frame", "is_loss"),
+    ("frame", "on_gpu", "is_loss"),
     [
-        ("get_batch (train.py:5)", True),
-        ("train (train.py:9), in torch.nn", False),
-        ("cuda.synchronize (train.py:9)", False),
+        ("get_batch (train.py:5)", True, True),
+        ("distillation_loss (train.py:9)", False, False),
+        ("cuda.synchronize (train.py:9)", True, False),
     ],
 )
-def test_a_function_between_a_steps_passes_is_a_loss_unless_it_computes_or_waits(frame, is_loss):
+def test_a_function_between_a_steps_passes_is_a_loss_if_it_leaves_a_gpu_idle(frame, on_gpu, is_loss):
     trace = Trace()
     for _ in range(20):
         trace.work("forward", 20, names.FORWARD_ROLE)
         trace.work(None, 40)
         trace.work("backward", 40, names.BACKWARD_ROLE)
-        trace.step(lambda _: sampled(frame, 40))
+        trace.step(lambda _: sampled(frame, 40) | ({names.GPU_ELAPSED_MS: 100} if on_gpu else {}))
     found = [
         (one.kind, one.share, "get_batch() at train.py:5" in one.summary) for one in trace.report.findings
     ]
     assert found == [("untraced_time", pytest.approx(0.4), True)] * is_loss
+    assert trace.report.json["budget"].shares["untraced"] == pytest.approx(0.4 * is_loss)
 
 
 @pytest.mark.parametrize("slow", [[6, 9, 17, 22, 35], [8, 20, 32]])

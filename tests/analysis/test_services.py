@@ -378,7 +378,7 @@ def test_retries_have_their_whole_rate_and_explain_the_slow_calls(saved):
 
 
 @pytest.mark.parametrize("is_alive", [True, False])
-@pytest.mark.parametrize(("stuck", "is_hang"), [(50, True), (2, False)])
+@pytest.mark.parametrize(("stuck", "is_hang"), [(200, True), (25, False), (2, False)])
 def test_calls_that_pile_up_while_none_ends_are_a_hang(saved, stuck, is_hang, is_alive):
     spans, more = served(count=100, gap_ms=50, shape="even"), {"otel_gpu.role": "process"}
     if is_alive:
@@ -393,9 +393,39 @@ def test_calls_that_pile_up_while_none_ends_are_a_hang(saved, stuck, is_hang, is
     assert f"with {stuck} calls open for up to 15.0 s, in infer" in said
 
 
+@pytest.mark.parametrize(("inner", "kinds"), [("infer", ["hang"]), ("poll", [])])
+def test_a_pool_that_is_stuck_in_its_work_for_a_minute_hangs(saved, inner, kinds):
+    lists = {"spans": ["request", inner], "counts": [4, 4], "ms": [65_000] * 2}
+    more = {"otel_gpu.role": "process"} | {
+        f"otel_gpu.process.open_{key}": value for key, value in lists.items()
+    }
+    spans = [
+        *served(count=100, gap_ms=50, shape="even"),
+        span("otel_gpu.process.heartbeat", 70_000, 0, more=more),
+    ]
+    assert [one["kind"] for one in report(saved(spans))["findings"] if one["kind"] != "silent_rank"] == kinds
+
+
+def test_long_calls_that_run_side_by_side_do_not_wait_for_each_other(saved):
+    spans = [span("request", 200 * n, 100 + n % 3, more={"tokens": 10}) for n in range(60)]
+    spans += [span("request", 13_000 + 10 * n, 27_000, more={"tokens": 13_500}) for n in range(12)]
+    assert not any("they wait" in one["summary"] for one in report(saved(spans))["findings"])
+
+
+def test_a_slow_host_is_not_hidden_by_its_smaller_inputs(saved):
+    def host(n, factor, low, high):
+        def work(_, rng):
+            return factor * (10 + (tokens := rng.randint(low, high)) / 10), {"tokens": tokens}
+
+        return request(served(work, count=150, gap_ms=200, workers=99, seed=2 * n), host=f"h{n}")
+
+    (finding,) = report(saved([host(0, 1, 200, 700), host(1, 1, 200, 700), host(2, 2, 100, 300)]))["findings"]
+    assert finding["summary"].startswith("On host h2, of 3 replicas")
+
+
 def test_long_calls_whose_parts_go_on_ending_are_no_hang(saved):
     spans = served(count=100, gap_ms=50, shape="even")
-    for at in range(5000, 6000, 50):
+    for at in range(5000, 14_000, 50):
         spans.append(call := span("request", at, 20_000 - at, more={"otel_gpu.unfinished": True}))
         spans.append(span("token", 19_000, 20, parent=call))
     record = span("otel_gpu.process.heartbeat", 20_000, 0, more={"otel_gpu.role": "process"})

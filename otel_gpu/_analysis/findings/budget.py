@@ -134,6 +134,9 @@ class WallTime(Analysis):
         )
         findings += (replace(one, summary=run.which(job) + one.summary) for one in own)
         lines[1:1] = own_code.notes(job, account, is_named=bool(own))
+        if named := min(budget.shares["compute"], sum(one.share or 0 for one in own)):
+            budget.shares["compute"] -= named
+            budget.shares["untraced"] += named
         blocks = Text(lines), Shares(budget.shares), Curves(curves)
         return Result(findings, Section("budget", "Wall time", blocks), unknowns, {"budget": budget})
 

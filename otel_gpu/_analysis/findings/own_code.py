@@ -31,11 +31,10 @@ def findings(job: Job, losses: Losses, account: Account) -> list[Finding]:
         or not roles >= {names.FORWARD_ROLE, names.BACKWARD_ROLE}
     ):
         return []
-    if not (example := job.step(account.counted[steps // 2])):
+    # With no GPU, such code can't be told from a loss that is computed by hand, so it gets only a note.
+    if not (example := job.step(account.counted[steps // 2])) or math.isnan(example.record.gpu_ms):
         return []
-    # With no GPU, a loss or an update that is written by hand is such code too.
-    least = MIN_SHARE * (2 if math.isnan(example.record.gpu_ms) else 1)
-    least = max(least, (pace.MIN_RISE_MS * steps + account.core_wait_ms) / account.wall_ms)
+    least = max(MIN_SHARE, (pace.MIN_RISE_MS * steps + account.core_wait_ms) / account.wall_ms)
     found = clues.own_functions(name, account.some_iterations(job), least / share) if share >= least else ()
     return [
         Finding(

@@ -102,8 +102,12 @@ class _Judged:
         self.calls = self.spread = account.calls(route, route.worst())
         if len(self.calls) < len(route.places):
             self.spread = account.calls(route, route.spread())
-        self.worker = queues.infer_waits(self.calls, others)
-        self.fit = sizes.fit(self.calls) if self.calls else sizes.Fit(0, {})
+        self.worker, self.fit = "", sizes.fit(self.calls) if self.calls else sizes.Fit(0, {})
+        if not (self.fit.rates and all(call.ms < 1.5 * self.fit.expected(call) for call in self.calls)):
+            waits = [call.wait for call in self.calls]
+            self.worker = queues.infer_waits(self.calls, others)
+            if waits != [call.wait for call in self.calls] or self.worker:
+                self.fit = sizes.fit(self.calls)
         self._all = list(dict.fromkeys([*self.calls, *self.spread]))
         for call in self._all:
             call.expected = self.fit.expected(call)

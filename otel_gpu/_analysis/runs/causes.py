@@ -46,7 +46,11 @@ class Causes:
         for other in [one for one in crashed if one not in alike][:1]:
             summary += f" {self._who([other])} then {_ending(other)}"
         began = stacks.chain(stacks.thrown(life.record))[0]
-        if began != life.error and not stacks.PEER_ERROR.search(began[1]):
+        if (
+            began != life.error
+            and not began[1].startswith("StopIteration")
+            and not stacks.PEER_ERROR.search(began[1])
+        ):
             summary += f" That followed an earlier error{_at_line(began)}"
         advice = "Mend that error. The trace has its whole stack."
         if _HOST_MEMORY.search(life.error[1]):

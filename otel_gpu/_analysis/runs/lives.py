@@ -91,6 +91,8 @@ class Life:
     def error(self) -> tuple[str, str]:
         """The text and the message of the last exception in its chain that is its own, if the first is."""
         chain = stacks.chain(stacks.thrown(self.record))
+        while chain[1:] and stacks.was_handled(*chain[:2]):
+            del chain[0]
         own = [each for each in chain if not stacks.PEER_ERROR.search(each[1])]
         return own[-1] if chain[0] in own else chain[0]
 

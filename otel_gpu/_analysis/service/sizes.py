@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import accumulate, combinations, combinations_with_replacement, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
@@ -54,8 +55,11 @@ def fit(calls: Sequence[Call]) -> Fit:
     sizes += combinations(keys, 3)
     values = {size: [_value(call, size) for call in some] for size in sizes}
 
-    def error(one: Fit) -> float:
-        total = sum(min(1.2, abs(math.log(call.work / one.expected(call)))) for call in some)
+    def error(one: Fit, nearby: bool) -> float:
+        off = [math.log(call.work / one.expected(call)) for call in some]
+        total = sum(
+            min(1.2, abs(each)) for each in ([off[b] - off[a] for a, b in neighbours] if nearby else off)
+        )
         return total * 1.15 ** sum(len(size) - 1 for size in one.rates)  # a product must be clearly better
 
     def refitted(rates: dict[_Size, float]) -> Fit:
@@ -69,12 +73,13 @@ def fit(calls: Sequence[Call]) -> Fit:
         return Fit(max(0, median(left)), {size: rate for size, rate in rates.items() if rate})
 
     best = Fit(median(call.work for call in calls), {})
-    for _ in range(_TERMS):
-        tried = (refitted({**best.rates, size: 0}) for size in sizes if size not in best.rates)
-        better, before = min(tried, key=error, default=best), error(best)
-        if before - error(better) < max(1, 8 * before / len(some)):
-            break
-        best = better
+    for nearby in False, True:  # a slow host's small calls can take as long as the others' large ones
+        for _ in range(0 if best.rates else _TERMS):
+            tried = (refitted({**best.rates, size: 0}) for size in sizes if size not in best.rates)
+            better, before = min(tried, key=partial(error, nearby=nearby), default=best), error(best, nearby)
+            if before - error(better, nearby) < max(1, 8 * before / len(some), before / 3 * nearby):
+                break
+            best = better
     return best
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,8 @@ from otel_gpu._analysis.store import Records, State
 from otel_gpu._model import names
 from otel_gpu._util.text import counted, duration
 
-_MIN_MS, _TIMES_LONGEST = 5000, 10
+_MIN_MS, _LONG_MS, _TIMES_LONGEST = 5000, 60_000, 10
+_WAITS = re.compile(r"wait|poll|queue|idle|next|get|re(cv|ceive|ad)|accept|listen|consume|stream", re.I)
 _ADVICE = "Take its stack with `py-spy dump --pid {}`, or set OTEL_GPU_WARN_AFTER to get each stuck call's."
 
 
@@ -52,12 +54,9 @@ def _open(life: Life) -> list[_Open]:
 def _verdict(life: Life, stuck: _Open, spans: list[_Open]) -> Finding | str:
     if not (records := life.records) or life.record is None:
         return ""
-    done = [
-        one for one in records if records.labels[one.label].name == stuck.name and one.state != State.OPEN
-    ]
-    done = [
-        one for one in done if one.end < life.record.end - 1e9 * bool(life.ended_by)
-    ]  # not as it was stopped
+    until = life.record.end - 1e9 * bool(life.ended_by)  # some end only as it is stopped
+    named = (one for one in records if records.labels[one.label].name == stuck.name)
+    done = [one for one in named if one.state != State.OPEN and one.end < until]
     if len(done) < MIN_CALLS or stuck.ms < _TIMES_LONGEST * (longest := max(one.host_ms for one in done)):
         return ""
     ends = sorted(one.end for one in done)
@@ -69,12 +68,14 @@ def _verdict(life: Life, stuck: _Open, spans: list[_Open]) -> Finding | str:
         f"{moment(ends[-1] / 1e6)}, with {counted(stuck.calls, 'call')} open for up to {duration(stuck.ms)}"
         f"{f', in {inner[-1]}' if inner else ''}. Before, the longest took {duration(longest)}."
     )
-    # Workers that wait for jobs stay open too, but there are never more of them.
-    crowd = max(
-        at + 1 - bisect_right(ends, start) for at, start in enumerate(sorted(one.start for one in done))
-    )
-    if stuck.calls < max(MIN_CALLS, crowd + 1):
-        return f"{summary} Whether that is a hang or a wait for work cannot be told."
+    # Workers that wait for jobs stay open too, and so do sessions. But they do not come at the pace of requests.
+    starts = sorted(one.start for one in done)
+    crowd = max(at + 1 - bisect_right(ends, start) for at, start in enumerate(starts))
+    due = len(done) * 1e6 * stuck.ms / max(1, ends[-1] - starts[0])
+    piles_up = stuck.calls >= max(2 * MIN_CALLS, crowd + 1, min(due / 3, 5 * MIN_CALLS))
+    is_held = stuck.ms >= _LONG_MS and stuck.calls > 2 and inner and not _WAITS.search(inner[-1])
+    if life.fate == "finished" or not (piles_up or is_held):
+        return f"{summary} Whether they hang, are long or wait for work cannot be told."
     advice = _ADVICE.format(life.process.pid)
     return Finding("hang", summary, advice, life.record.trace_id, None, (inner or [stuck.name])[-1])
 

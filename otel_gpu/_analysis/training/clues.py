@@ -10,7 +10,7 @@ from statistics import fmean, median
 from otel_gpu._analysis.training.gpu_clock import TOLERANCE_MS
 from otel_gpu._analysis.training.places import BETWEEN_STEPS, Place, Places
 from otel_gpu._analysis.training.sweep import Iteration
-from otel_gpu._model.samples import GPU_BUSY, IN_TORCH, SYNCHRONIZE
+from otel_gpu._model.samples import GPU_BUSY, SYNCHRONIZE
 from otel_gpu._util.text import duration
 
 #: Slow iterations, each with the usual ones that it is to be compared with.
@@ -57,7 +57,7 @@ def _sampled(name: str, iterations: Iterable[Iteration], hidden: bool = True) ->
     for frames in (sampled := [one.frames for one in iterations]):
         for (inside, frame), ms in frames.items():
             if inside == name and (hidden or not frame.endswith(GPU_BUSY)):
-                by_frame[frame.removesuffix(GPU_BUSY).removesuffix(IN_TORCH)] += ms / len(sampled)
+                by_frame[frame.removesuffix(GPU_BUSY)] += ms / len(sampled)
     return by_frame
 
 
@@ -113,14 +113,14 @@ def between_steps(iterations: Iterable[Iteration], blamed: Collection[str]) -> t
 
 
 def own_functions(name: str, iterations: Iterable[Iteration], least: float) -> Iterator[tuple[str, float]]:
-    """The functions that have at least this part of a step's own time, and neither wait for the GPU nor compute."""
+    """The functions that have at least this part of a step's own time, and do not wait for the GPU."""
     by_frame = Counter[str]()
     for one in iterations:
         by_frame.update({frame: ms for (inside, frame), ms in one.frames.items() if inside == name})
     seen = {frame: ms for frame, ms in by_frame.items() if not frame.endswith(GPU_BUSY)}
     by_function: dict[str, dict[str, float]] = defaultdict(dict)
     for frame, ms in seen.items():
-        if not (frame.startswith(SYNCHRONIZE) or frame.endswith(IN_TORCH)):
+        if not frame.startswith(SYNCHRONIZE):
             by_function[frame.rpartition(":")[0]][frame] = ms
     for lines in by_function.values():
         if (part := sum(lines.values()) / (sum(seen.values()) or 1)) >= least:

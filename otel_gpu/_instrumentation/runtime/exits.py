@@ -70,7 +70,11 @@ def _of_exit(code: object, handled: BaseException | None, stack: list[frames.Pla
 def error_behind_wait(thread: int | None) -> Exception | None:
     """The error that it handles while it waits for the other ranks, as in `finally: barrier()`."""
     error = frames.error_handled_by(thread)
-    waits = any(each.module == "torch.distributed.distributed_c10d" for each in frames.of_thread(thread))
+    stack = frames.of_thread(thread)
+    waits = any(each.module == "torch.distributed.distributed_c10d" for each in stack)
+    waits &= not any(
+        each.code.co_name in ("_call_impl", "backward") for each in stack
+    )  # it has gone on training
     return error if waits and isinstance(error, Exception) and failures.is_failure(error) else None
 
 

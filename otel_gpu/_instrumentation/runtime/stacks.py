@@ -20,9 +20,9 @@ from otel_gpu._core.active import ActiveSpan
 from otel_gpu._cuda.devices import devices
 from otel_gpu._cuda.usage import Usage
 from otel_gpu._instrumentation.base import CONFIGURE, INSTRUMENT, RUN, Instrumentation
-from otel_gpu._instrumentation.runtime import blocks
+from otel_gpu._instrumentation.runtime import blocks, gpu_waits
 from otel_gpu._model import names, values
-from otel_gpu._model.samples import GPU_BUSY, IN_TORCH, SYNCHRONIZE
+from otel_gpu._model.samples import GPU_BUSY, SYNCHRONIZE
 from otel_gpu._training.steps import Step
 from otel_gpu._util import frames, threads
 from otel_gpu._util.clock import monotonic_ns
@@ -35,12 +35,6 @@ _INTERVAL_NS = 125_000_000
 _QUIET_NS = 3_000_000_000
 _MAX_FRAMES = 16
 _MAX_UNSETTLED = 256
-_SYNCHRONIZES = {
-    (module, "synchronize") for module in ("torch.cuda", "torch.cuda.streams", "torch.accelerator")
-}
-
-#: A tensor's methods that wait for all the work on its stream.
-_COPIES = frozenset({"item", "tolist", "cpu", "to", "cuda"})
 
 
 class _Samples:
@@ -68,13 +62,12 @@ def _write(span: trace.Span, usage: Usage, own: _Samples | None, gap: _Samples |
             span.set_attribute(names.SAMPLED_BETWEEN_MS, tuple(between[at] / 1000 for at in places))
 
 
-def _frame(stack: list[frames.Place], trains: bool, in_step: bool) -> str:
+def _frame(stack: list[frames.Place], trains: bool) -> str:
     """The program's line. A wait for the GPU goes by that name, since the function around it is not what is slow."""
     own, last = frames.own(stack), stack[-1]
-    copies = trains and devices and frames.is_calling(last, _COPIES)
-    if copies or (last.module, last.code.co_name) in _SYNCHRONIZES:
+    if gpu_waits.synchronizes(last) or (trains and devices and gpu_waits.may_read_a_tensor(last)):
         return SYNCHRONIZE + str(own).removeprefix(own.code.co_name)
-    return str(own) + IN_TORCH * (in_step and last.module.startswith("torch.nn."))
+    return str(own)
 
 
 def _is_sampled(span: ActiveSpan) -> bool:
@@ -198,8 +191,6 @@ class Stacks(Instrumentation):
             else:
                 span = None
             if samples is not None:
-                samples.by_frame[
-                    frame := values.text(_frame(stack, thread in self.gaps, isinstance(span, Step)))
-                ] += microseconds
+                samples.by_frame[frame := values.text(_frame(stack, thread in self.gaps))] += microseconds
                 if queued and (span is None or isinstance(span, Step)):
                     samples.unsettled.append((frame, microseconds, monotonic_ns(), queued))

@@ -36,6 +36,11 @@ def train():
     global step
     loader = torch.utils.data.DataLoader(torch.randn(32, 16), 4, num_workers=int("workers" in faults))
     for step, x in enumerate(loader):
+        if step == 6 and "miss" in faults:
+            try:
+                {}["cached"]
+            except KeyError:
+                model(x).sum().backward()
         model(x).square().mean().backward()
         optimizer.step()
         if step == 5:
