@@ -47,8 +47,6 @@ def test_a_model_that_is_split_over_two_gpus_gets_no_time_of_one_of_them():
 
     gpu.start()
     model = Split(4, 1).to("cuda:0")
-    torch.empty(1, device="cuda:1")
-    time.sleep(0.25)  # until it looks for devices again
     with capture() as spans:
         model(torch.ones(1, 4, device="cuda:0"))
     assert figures(spans, "forward Split", "gpu.unmeasured", "gpu.elapsed_ms") == [("other_device", None)]

@@ -22,7 +22,6 @@ from otel_gpu._compat.torch_names import first_parameter
 from otel_gpu._core import active
 from otel_gpu._core.active import ActiveSpan
 from otel_gpu._core.spec import Spec
-from otel_gpu._cuda.devices import devices
 from otel_gpu._instrumentation.base import RUN, OfTorch, intercept, requested
 from otel_gpu._instrumentation.torch import common, evaluations, fetches, scalars
 from otel_gpu._instrumentation.torch.autosteps import finder
@@ -194,10 +193,14 @@ def _is_model(module: Module) -> bool:
 
 
 def _device_of_output(output: Any) -> int | None:
-    for kind, items in (tuple, tuple.__iter__), (list, list.__iter__), (dict, dict.values):
-        if issubclass(type(output), kind):
-            return common.device_of(itertools.islice(items(output), _MAX_ITEMS))
-    return common.device_of([output])
+    try:
+        for kind, items in (tuple, tuple.__iter__), (list, list.__iter__), (dict, dict.values):
+            if issubclass(type(output), kind):
+                return common.device_of(itertools.islice(items(output), _MAX_ITEMS))
+        return common.device_of([output])
+    except Exception:  # a tensor's subclass may refuse the question
+        own_failure()
+        return None
 
 
 def _close(
@@ -208,7 +211,7 @@ def _close(
         error = None
     for span in opened:
         # A model that is split over GPUs. Had its output come back, the first one would have waited for it.
-        if span.entry and len(devices) > 1 and span.spec.device is not None:
+        if span.entry and span.spec.device is not None:
             span.gpu.is_elsewhere |= _device_of_output(output) not in (None, span.spec.device)
         span.leave(error)
     if outer is None:
