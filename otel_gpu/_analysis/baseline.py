@@ -151,9 +151,8 @@ def _cause(baseline: Figures, current: Figures) -> tuple[str, list[int] | None, 
     extra = {key: ms - old.get(key, 0) for key, ms in new.items()}
     most = max(extra.values(), default=0)
     # A delay that moves among the ranks shows in each one's mean as a fraction.
-    if (wait := _longer_wait(baseline, current)) and most * max(4, len({key[1] for key in new})) < wait[
-        1
-    ] / 2:
+    work_ms = most * max(4, len({key[1] for key in new}))
+    if (wait := _longer_wait(baseline, current)) and work_ms < wait[1] / 2:
         return wait[0], None, wait[1]
     if most <= 0:
         return "", None, 0

@@ -22,7 +22,8 @@ def findings(job: Job, losses: Losses, account: Account) -> list[Finding]:
     """The program's functions that run between a step's passes. If those have no spans, they may be the model."""
     name, steps = account.main_loop, len(account.counted)
     share = account.times[job.places.step(name)] / account.wall_ms
-    roles = {label.span_role for track in job.tracks.values() for label in track.records.labels}
+    labels = next(iter(job.tracks.values())).records.labels  # all processes share them
+    roles = {label.span_role for label in labels}
     is_between_ranks = any(one.span == name for one in losses.culprits) or losses.share("uneven") >= MIN_SHARE
     if (
         job.blind

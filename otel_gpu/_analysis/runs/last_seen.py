@@ -223,9 +223,8 @@ def find(life: Life, failure: Span | None) -> LastSeen:
             seen.failure = failure
             return seen
         seen.wait = seen.wait or Wait(label_of(failure), None, failure.start, failure.trace_id, failed=True)
-        if (
-            last_wait and last_wait.start >= failure.start
-        ):  # DDP's error surfaces in `backward`, around its wait
+        # DDP's error surfaces in `backward`, around its wait.
+        if last_wait and last_wait.start >= failure.start:
             wait = Wait(labels[last_wait.label], last_wait.number, last_wait.start, last_wait.trace_id)
             seen.gave_up = wait, failure.end
     elif timeout and seen.wait:

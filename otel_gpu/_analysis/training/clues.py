@@ -114,10 +114,7 @@ def between_steps(iterations: Iterable[Iteration], blamed: Collection[str]) -> t
 
 def own_functions(name: str, iterations: Iterable[Iteration], least: float) -> Iterator[tuple[str, float]]:
     """The functions that have at least this part of a step's own time, and do not wait for the GPU."""
-    by_frame = Counter[str]()
-    for one in iterations:
-        by_frame.update({frame: ms for (inside, frame), ms in one.frames.items() if inside == name})
-    seen = {frame: ms for frame, ms in by_frame.items() if not frame.endswith(GPU_BUSY)}
+    seen = _sampled(name, iterations, hidden=False)
     by_function: dict[str, dict[str, float]] = defaultdict(dict)
     for frame, ms in seen.items():
         if not frame.startswith(SYNCHRONIZE):
